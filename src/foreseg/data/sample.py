@@ -1,0 +1,44 @@
+"""The one form that labelled data takes, whatever its format on disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+BACKGROUND = 0
+IGNORE = -1
+"""The label of a pixel that is neither trained on nor scored. It cannot collide with a class."""
+
+Picture = NDArray[np.uint8]
+"""An upright RGB image, (height, width, 3)."""
+Mask = NDArray[np.int16]
+"""A class index or `IGNORE` for each pixel, (height, width)."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One checked image and its labels, read on demand and from any thread."""
+
+    name: str
+    read_image: Callable[[], Picture]
+    read_mask: Callable[[], Mask]
+    present: frozenset[int]
+    """The classes in the mask, without `BACKGROUND` and `IGNORE`."""
+    image_digest: str
+    """Changes when the image does, and not when it is renamed or moved."""
+    mask_digest: str
+    """Changes when the labels do."""
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """Samples in name order, and the class that each index in their masks stands for."""
+
+    classes: tuple[str, ...]
+    """`classes[BACKGROUND]` is the background."""
+    samples: tuple[Sample, ...]
+    layout: str
+    """The format that was read, such as "voc", "ade20k" or "folders"."""
+    source: str
+    """Where the samples came from, for messages."""
