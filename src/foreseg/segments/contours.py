@@ -1,0 +1,186 @@
+"""Oriented contour strength from brightness, colour and texture at several scales.
+
+This follows mPb (Arbeláez et al., 2011): split a disc around each point in two and compare what
+the halves hold. The disc stays the same few cells wide while the cells double in size, so a large
+scale costs less than a small one. Nothing here calls BLAS, whose sums depend on its thread count.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import ndimage
+
+from foreseg.data.sample import Picture
+
+Floats = NDArray[np.float32]
+
+ORIENTATIONS = 8
+"""Orientation k is a contour whose normal is k × 180° / 8 from the x axis, towards y (down)."""
+
+_GRID_SIDE = 256
+_DISC_RADIUS = 3.2
+_BINS = 12
+_TEXTURE_LEVELS = 6
+_TEXTURE_DIRECTIONS = 4
+
+_WEIGHTS = np.array(
+    [
+        # brightness, red-green, yellow-blue, texture
+        [0.10, 0.10, 0.10, 0.00],  # means, cells of 1 pixel
+        [0.08, 0.08, 0.08, 0.08],  # histograms, cells of 2
+        [0.08, 0.08, 0.08, 0.08],  # 4
+        [0.04, 0.04, 0.04, 0.04],  # 8
+    ],
+    np.float32,
+)
+_COARSEST_CELL = 2 ** (len(_WEIGHTS) - 1)
+
+
+def oriented_contours(picture: Picture) -> Floats:
+    """How strong a contour of each orientation is at each pixel: (ORIENTATIONS, h, w), >= 0."""
+    scales = [
+        sum(weight * cue for weight, cue in zip(weights, cues, strict=False))
+        for weights, cues in zip(_WEIGHTS, _cues(picture), strict=True)
+    ]
+    total = scales.pop()
+    for finer in reversed(scales):
+        total = finer + _resize(total, finer.shape[1:])
+    return _resize(total, picture.shape[:2])
+
+
+def _cues(picture: Picture) -> Iterator[list[Floats]]:
+    """For each scale, finest first, the (ORIENTATIONS, rows, columns) response of every cue."""
+    lab = _lab(_on_grid(picture))
+    channels = _unit_range(lab)
+    yield [np.abs(half_disc_differences(channel[None])[:, 0]) for channel in channels]
+
+    histograms = [_soft_histograms(channel, _BINS) for channel in channels]
+    histograms.append(_texton_histograms(lab[0]))
+    for _ in _WEIGHTS[1:]:
+        yield [np.sqrt(half_disc_chi_squared(cue)) for cue in histograms]
+        histograms = [_halve(cue) for cue in histograms if min(cue.shape[1:]) > 1]
+
+
+def half_disc_differences(planes: Floats) -> Floats:
+    """One half-disc's mean minus the other's: (n, h, w) -> (ORIENTATIONS, n, h, w)."""
+    reach = int(_DISC_RADIUS)
+    n, h, w = planes.shape
+    padded = np.pad(planes, ((0, 0), (reach, reach), (reach, reach)), mode="symmetric")
+
+    def shifted(dy: int, dx: int) -> Floats:
+        return padded[:, reach + dy : reach + dy + h, reach + dx : reach + dx + w]
+
+    wedges = np.zeros((ORIENTATIONS, n, h, w), np.float32)
+    for wedge, offsets in zip(wedges, _WEDGES, strict=True):
+        for dy, dx in offsets:
+            wedge += shifted(dy, dx)
+            wedge -= shifted(-dy, -dx)
+    # Wedge k lies along the dividing line of orientation k and belongs to neither half. Turning
+    # the line by one step takes one wedge out of a half and lets another in.
+    differences = np.empty_like(wedges)
+    differences[0] = wedges[1:].sum(0)
+    for k in range(1, ORIENTATIONS):
+        differences[k] = differences[k - 1] - wedges[k - 1] - wedges[k]
+    differences /= _HALF_AREAS[:, None, None, None]
+    return differences
+
+
+def half_disc_chi_squared(histograms: Floats) -> Floats:
+    """χ² between the halves' histograms: (bins, h, w) -> (ORIENTATIONS, h, w)."""
+    mass = ndimage.uniform_filter(histograms, (1, 5, 5)) + np.float32(0.01)
+    terms = half_disc_differences(histograms)
+    terms *= terms
+    terms /= 4 * mass
+    return terms.sum(1)
+
+
+def _wedges() -> list[list[tuple[int, int]]]:
+    """One of each opposite pair of the disc's offsets (dy, dx), by the line that it is nearest."""
+    reach = int(_DISC_RADIUS)
+    wedges: list[list[tuple[int, int]]] = [[] for _ in range(ORIENTATIONS)]
+    for dy in range(-reach, reach + 1):
+        for dx in range(-reach, reach + 1):
+            k = round(np.arctan2(-dx, dy) / np.pi * ORIENTATIONS)
+            if 0 < np.hypot(dy, dx) <= _DISC_RADIUS and 0 <= k < ORIENTATIONS:
+                wedges[k].append((dy, dx))
+    return wedges
+
+
+_WEDGES = _wedges()
+_HALF_AREAS = np.array([sum(map(len, _WEDGES)) - len(wedge) for wedge in _WEDGES], np.float32)
+
+
+def _on_grid(picture: Picture) -> Picture:
+    """`picture` at the one size where cues are measured, which makes every scale relative."""
+    cells = np.array(picture.shape[:2]) * _GRID_SIDE / max(picture.shape[:2]) / _COARSEST_CELL
+    h, w = (max(1, round(count)) * _COARSEST_CELL for count in cells)
+    return np.asarray(Image.fromarray(picture).resize((w, h), Image.Resampling.BICUBIC))
+
+
+def _lab(picture: Picture) -> Floats:
+    """CIELAB of an sRGB picture, (3, h, w)."""
+    levels = np.arange(256) / 255
+    linear = np.where(levels > 0.04045, ((levels + 0.055) / 1.055) ** 2.4, levels / 12.92)
+    r, g, b = linear.astype(np.float32)[picture.transpose(2, 0, 1)]
+    xyz = np.stack(
+        [
+            0.43395 * r + 0.37621 * g + 0.18984 * b,
+            0.21267 * r + 0.71516 * g + 0.07217 * b,
+            0.01776 * r + 0.10948 * g + 0.87276 * b,
+        ]
+    )
+    x, y, z = np.where(xyz > 0.008856, np.cbrt(xyz), 7.787 * xyz + 16 / 116)
+    return np.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)])
+
+
+def _unit_range(lab: Floats) -> Floats:
+    """Lab in [0, 1]. Most of a photograph is near grey, so chroma is stretched there."""
+    chroma = 0.5 + np.arcsinh(lab[1:] / 12) / 5.5
+    return np.concatenate([lab[:1] / 100, chroma]).clip(0, 1)
+
+
+def _soft_histograms(
+    values: Floats, bins: int, group: NDArray[np.intp] | int = 0, groups: int = 1
+) -> Floats:
+    """Histograms of 2×2 cells: (h, w) in [0, 1] -> (groups × bins, h / 2, w / 2)."""
+    rows, columns = values.shape[0] // 2, values.shape[1] // 2
+    cell = np.arange(2 * rows)[:, None] // 2 * columns + np.arange(2 * columns) // 2
+    position = values * (bins - 1)
+    lower = np.minimum(position.astype(np.intp), bins - 2)
+    upper_share = (position - lower).ravel()
+    index = ((group * bins + lower) * (rows * columns) + cell).ravel()
+    counts = np.bincount(
+        np.concatenate([index, index + rows * columns]),
+        np.concatenate([1 - upper_share, upper_share]),
+        groups * bins * rows * columns,
+    )
+    return counts.astype(np.float32).reshape(-1, rows, columns) / 4
+
+
+def _texton_histograms(lightness: Floats) -> Floats:
+    """Histograms of a fixed set of textons: the direction and the log size of the gradient."""
+    dy, dx = (ndimage.sobel(lightness, axis) / 8 for axis in (0, 1))
+    level = (np.log1p(np.hypot(dy, dx) * 2) / 3.3).clip(0, 1)
+    turns = np.rint(np.arctan2(dy, dx) * (_TEXTURE_DIRECTIONS / np.pi)).astype(np.intp)
+    counts = _soft_histograms(
+        level, _TEXTURE_LEVELS, turns % _TEXTURE_DIRECTIONS, _TEXTURE_DIRECTIONS
+    )
+    by_direction = counts.reshape(_TEXTURE_DIRECTIONS, _TEXTURE_LEVELS, *counts.shape[1:])
+    # The direction of a gradient near zero is noise.
+    flat = by_direction[:, :2].sum(0)
+    return np.concatenate([flat, *by_direction[:, 2:]])
+
+
+def _halve(planes: Floats) -> Floats:
+    """The means of 2×2 cells: (n, h, w) -> (n, h // 2, w // 2)."""
+    h, w = planes.shape[1] // 2 * 2, planes.shape[2] // 2 * 2
+    rows = planes[:, 0:h:2] + planes[:, 1:h:2]
+    return (rows[..., 0:w:2] + rows[..., 1:w:2]) / 4
+
+
+def _resize(planes: Floats, shape: tuple[int, ...]) -> Floats:
+    """Bilinear resampling of (n, h, w) to (n, *shape)."""
+    images = (Image.fromarray(plane) for plane in planes)
+    return np.stack([image.resize(shape[::-1], Image.Resampling.BILINEAR) for image in images])
