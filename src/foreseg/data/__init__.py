@@ -1,0 +1,27 @@
+"""Files to labelled samples.
+
+A reader lists a format's images and labels (`readers`), a survey opens each of them once
+(`survey`), the stored values are matched to classes (`meaning`), and `opening` makes the splits.
+"""
+
+from foreseg.data.holdout import hold_out
+from foreseg.data.images import as_picture, find_images, read_image
+from foreseg.data.names import class_key
+from foreseg.data.opening import Data, open_split
+from foreseg.data.sample import BACKGROUND, IGNORE, Mask, Picture, Sample, Split
+
+__all__ = [
+    "BACKGROUND",
+    "IGNORE",
+    "Data",
+    "Mask",
+    "Picture",
+    "Sample",
+    "Split",
+    "as_picture",
+    "class_key",
+    "find_images",
+    "hold_out",
+    "open_split",
+    "read_image",
+]

@@ -1,0 +1,72 @@
+"""Finding and reading a user's files, with errors that name them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from foreseg.data.limits import MAX_FILE_BYTES
+from foreseg.errors import ForesegError
+
+_LITTER = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "thumbs.db",
+    "desktop.ini",
+}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ForesegError(f"{path}: cannot be read: {error.strerror or error}.") from error
+
+
+def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files under `folder` in name order, without hidden ones and what desktops leave."""
+    real = folder.resolve()
+    if real in above:  # a link to a folder that holds it
+        return
+    with reading(folder), os.scandir(folder) as found:
+        items = sorted((item.name, item.is_dir()) for item in found)
+    for name, is_folder in items:
+        if name.startswith((".", "~$")) or name.lower() in _LITTER:
+            continue
+        if is_folder:
+            yield from walk(folder / name, above | {real})
+        else:
+            yield folder / name
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    with reading(path):
+        size = path.stat().st_size
+        if not path.is_file():
+            raise ForesegError(f"{path}: is not an ordinary file.")
+        if size > limit:
+            raise ForesegError(
+                f"{path}: {size / 2**20:,.0f} MiB is over the limit of {limit >> 20:,} MiB "
+                "for a file of this kind."
+            )
+        return path.read_bytes()
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        text = read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ForesegError(f"{path}: is not UTF-8 text. Save it again as UTF-8.") from error
+    if "\0" in text:
+        raise ForesegError(f"{path}: holds NUL bytes. Save it again as UTF-8 text.")
+    return text
+
+
+def read_lines(path: Path, limit: int = MAX_FILE_BYTES) -> list[tuple[int, str]]:
+    """The number and the trimmed text of each line that is not blank or a `#` comment."""
+    lines = enumerate(map(str.strip, read_text(path, limit).splitlines()), start=1)
+    return [(number, line) for number, line in lines if line and not line.startswith("# ")]

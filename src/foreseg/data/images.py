@@ -1,0 +1,132 @@
+"""Photographs, turned into upright 8-bit RGB in one way for training and prediction."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from foreseg.data.disk import read_bytes, walk
+from foreseg.data.limits import MAX_PIXELS, check_size
+from foreseg.data.sample import Picture
+from foreseg.errors import ForesegError
+
+Size = tuple[int, int]
+"""Width and height."""
+
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
+_READABLE = ".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .bmp .webp .gif .ppm .pgm .pbm .avif .jp2"
+# These are found too, so that they are refused by name and not passed over.
+_UNREADABLE = ".heic .heif .jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .dcm .exr"
+IMAGE_SUFFIXES = frozenset(_READABLE.split() + _UNREADABLE.split())
+
+if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below what phones take
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def find_images(path: Path) -> list[Path]:
+    """`path` if it is a file, or else the images under it in name order."""
+    if not path.exists():
+        raise ForesegError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    if images := [file for file in walk(path) if is_image(file)]:
+        return images
+    raise ForesegError(f"{path} holds no images, such as .jpg or .png files.")
+
+
+@contextmanager
+def open_image(content: bytes, where: object) -> Iterator[Image.Image]:
+    """An image file within the limits. A failure to decode it in the block names `where`."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            check_size(*image.size, where)
+            yield image
+    except UnidentifiedImageError as error:
+        raise ForesegError(f"{where}: {_why_unreadable(content)}") from error
+    except Image.DecompressionBombError as error:
+        raise ForesegError(
+            f"{where}: is over the limit of {MAX_PIXELS // 10**6} megapixels. Cut it into tiles."
+        ) from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:  # all are Pillow's
+        raise ForesegError(
+            f"{where}: is truncated or damaged ({error}). Copy or export it again."
+        ) from error
+
+
+def _why_unreadable(content: bytes) -> str:
+    if not content:
+        return "is empty (0 bytes). Copy or export it again."
+    if content.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the image. Run `git lfs pull`."
+    return "is damaged, or in a format that is not read (HEIC, camera raw). Save it as JPEG or PNG."
+
+
+def is_turned(image: Image.Image) -> bool:
+    """Whether an EXIF tag turns or mirrors the stored pixels."""
+    return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+
+
+def upright(image: Image.Image) -> Image.Image:
+    return ImageOps.exif_transpose(image) if is_turned(image) else image
+
+
+def read_image(path: Path) -> Picture:
+    """The picture in a file as a viewer shows it: upright, in 8-bit RGB."""
+    with open_image(read_bytes(path), path) as image:
+        return as_picture(image, path)
+
+
+def as_picture(image: Any, where: object = "The image") -> Picture:
+    """A Pillow image, or an array or tensor with channels first, last or absent, as a `Picture`.
+
+    16-bit values are scaled to 8 bits, floats must lie in 0..1, and alpha is dropped.
+    """
+    if isinstance(image, Image.Image):
+        image = upright(image)
+        if not image.mode.startswith(("I", "F")):
+            return np.array(image.convert("RGBA" if image.mode == "P" else "RGB").convert("RGB"))
+    pixels = as_channels(image, where)
+    colour = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+    return np.ascontiguousarray(_to_bytes(colour, where))
+
+
+def as_channels(image: Any, where: object) -> NDArray[Any]:
+    """An array or tensor of numbers as (height, width, 1 to 4 channels)."""
+    pixels = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
+    shape = pixels.shape
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.ndim == 3 and shape[0] <= 4 < shape[2]:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or pixels.dtype.kind not in "buif":
+        raise ForesegError(
+            f"{where}: expected a Pillow image or numbers of shape (height, width), with up to "
+            f"4 channels first or last, but got {type(image).__name__} of shape {shape}."
+        )
+    check_size(pixels.shape[1], pixels.shape[0], where)
+    return pixels
+
+
+def _to_bytes(pixels: NDArray[Any], where: object) -> Picture:
+    if pixels.dtype == np.uint8:
+        return pixels
+    low, high = pixels.min(), pixels.max()
+    if pixels.dtype.kind in "bf":
+        white = 1
+    else:
+        white = 65535 if high > 255 or pixels.dtype.str[1:] == "u2" else 255
+    if not 0 <= low <= high <= white * 1.001:
+        raise ForesegError(
+            f"{where}: its {pixels.dtype} values run from {low:g} to {high:g}, outside 0 to "
+            f"{white}. Give it as 8-bit or 16-bit integers, without normalisation."
+        )
+    return np.rint(pixels.astype(np.float32) * (255 / white)).astype(np.uint8)

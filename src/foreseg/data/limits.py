@@ -1,0 +1,19 @@
+"""The largest inputs that are read. Each is tested before the work that it would make slow."""
+
+from foreseg.errors import ForesegError
+
+MAX_PIXELS = 250_000_000
+MAX_CLASSES = 10_000
+MAX_FILE_BYTES = 2 * 1024**3
+MAX_TABLE_BYTES = 4 * 1024**2
+"""For class lists and YAML files."""
+
+
+def check_size(width: int, height: int, where: object) -> None:
+    if min(width, height) < 1:
+        raise ForesegError(f"{where}: its size is {width}×{height}, so it has no pixels.")
+    if width * height > MAX_PIXELS:
+        raise ForesegError(
+            f"{where}: {width}×{height} is over the limit of {MAX_PIXELS // 10**6} megapixels. "
+            "Cut it into tiles."
+        )

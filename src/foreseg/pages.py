@@ -1,0 +1,35 @@
+"""HTML pages that are one file each, so that they can be mailed or opened anywhere."""
+
+import base64
+import io
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from foreseg.data.sample import Picture
+from foreseg.files import write_file
+
+
+def _data_uri(picture: Picture, longest_side: int = 640) -> str:
+    image = Image.fromarray(picture)
+    image.thumbnail((longest_side, longest_side))
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=85, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+_templates = Environment(
+    loader=PackageLoader("foreseg"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters["picture"] = _data_uri
+
+
+def write_page(path: Path, template_name: str, /, **values: object) -> None:
+    """Fill a template that extends `base.html`. Its `picture` filter embeds a `Picture`."""
+    page = _templates.get_template(template_name).render(values)
+    write_file(path, page.encode(errors="backslashreplace"))  # a file name need not be Unicode
