@@ -5,7 +5,8 @@ the halves hold. The disc stays the same few cells wide while the cells double i
 scale costs less than a small one. Nothing here calls BLAS, whose sums depend on its thread count.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,47 +21,55 @@ ORIENTATIONS = 8
 """Orientation k is a contour whose normal is k × 180° / 8 from the x axis, towards y (down)."""
 
 _GRID_SIDE = 256
+"""The longest side at which cues are measured, whatever the image's own."""
 _DISC_RADIUS = 3.2
-_BINS = 12
+"""In cells."""
+_COLOUR_BINS = 12
 _TEXTURE_LEVELS = 6
 _TEXTURE_DIRECTIONS = 4
 
-_WEIGHTS = np.array(
-    [
-        # brightness, red-green, yellow-blue, texture
-        [0.10, 0.10, 0.10, 0.00],  # means, cells of 1 pixel
-        [0.08, 0.08, 0.08, 0.08],  # histograms, cells of 2
-        [0.08, 0.08, 0.08, 0.08],  # 4
-        [0.04, 0.04, 0.04, 0.04],  # 8
-    ],
-    np.float32,
+# Columns are brightness, red-green, yellow-blue and texture; docs/visual-segments.md has the fit.
+_MEAN_WEIGHTS = (0.165, 0.086, 0.098)
+_HISTOGRAM_WEIGHTS = (
+    (0.063, 0.074, 0.072, 0.084),  # cells of 2 pixels
+    (0.056, 0.080, 0.063, 0.088),  # 4
+    (0.037, 0.028, 0.020, 0.037),  # 8
 )
-_COARSEST_CELL = 2 ** (len(_WEIGHTS) - 1)
+_COARSEST_CELL = 2 ** len(_HISTOGRAM_WEIGHTS)
+
+_TYPICAL_RESPONSE = 0.25
+_FAINTEST_RESPONSE = 0.1
 
 
 def oriented_contours(picture: Picture) -> Floats:
     """How strong a contour of each orientation is at each pixel: (ORIENTATIONS, h, w), >= 0."""
-    scales = [
-        sum(weight * cue for weight, cue in zip(weights, cues, strict=False))
-        for weights, cues in zip(_WEIGHTS, _cues(picture), strict=True)
-    ]
-    total = scales.pop()
-    for finer in reversed(scales):
+    *finer_scales, total = _scales(_lab(_on_grid(picture)))
+    for finer in reversed(finer_scales):
         total = finer + _resize(total, finer.shape[1:])
+    # Going half way to a common level lets one threshold serve grey, dim and vivid images. The
+    # floor keeps the noise of a blank image from being raised into contours.
+    level = max(float(total.max(0).mean()), _FAINTEST_RESPONSE)
+    total *= (_TYPICAL_RESPONSE / level) ** 0.5
     return _resize(total, picture.shape[:2])
 
 
-def _cues(picture: Picture) -> Iterator[list[Floats]]:
-    """For each scale, finest first, the (ORIENTATIONS, rows, columns) response of every cue."""
-    lab = _lab(_on_grid(picture))
+def _scales(lab: Floats) -> Iterator[Floats]:
+    """The weighted sum of the cues at each scale, finest first: (ORIENTATIONS, rows, columns)."""
     channels = _unit_range(lab)
-    yield [np.abs(half_disc_differences(channel[None])[:, 0]) for channel in channels]
+    # At the finest scale, which only has to place the contour, means do in place of histograms.
+    means = (np.abs(half_disc_differences(channel[None])[:, 0]) for channel in channels)
+    yield _weighted_sum(_MEAN_WEIGHTS, means)
 
-    histograms = [_soft_histograms(channel, _BINS) for channel in channels]
-    histograms.append(_texton_histograms(lab[0]))
-    for _ in _WEIGHTS[1:]:
-        yield [np.sqrt(half_disc_chi_squared(cue)) for cue in histograms]
-        histograms = [_halve(cue) for cue in histograms if min(cue.shape[1:]) > 1]
+    cues = [*map(_colour_histograms, channels), _texton_histograms(lab[0])]
+    for scale, weights in enumerate(_HISTOGRAM_WEIGHTS):
+        if scale:
+            cues = [_halve(cue) for cue in cues]
+        yield _weighted_sum(weights, (np.sqrt(half_disc_chi_squared(cue)) for cue in cues))
+
+
+def _weighted_sum(weights: Iterable[float], responses: Iterable[Floats]) -> Floats:
+    terms = (weight * response for weight, response in zip(weights, responses, strict=True))
+    return reduce(np.add, terms)
 
 
 def half_disc_differences(planes: Floats) -> Floats:
@@ -89,6 +98,8 @@ def half_disc_differences(planes: Floats) -> Floats:
 
 def half_disc_chi_squared(histograms: Floats) -> Floats:
     """χ² between the halves' histograms: (bins, h, w) -> (ORIENTATIONS, h, w)."""
+    # The halves add up to the same disc at every orientation, so one denominator serves all. A
+    # square stands in for the disc, and the constant quiets bins that are nearly empty.
     mass = ndimage.uniform_filter(histograms, (1, 5, 5)) + np.float32(0.01)
     terms = half_disc_differences(histograms)
     terms *= terms
@@ -141,46 +152,47 @@ def _unit_range(lab: Floats) -> Floats:
     return np.concatenate([lab[:1] / 100, chroma]).clip(0, 1)
 
 
-def _soft_histograms(
-    values: Floats, bins: int, group: NDArray[np.intp] | int = 0, groups: int = 1
-) -> Floats:
-    """Histograms of 2×2 cells: (h, w) in [0, 1] -> (groups × bins, h / 2, w / 2)."""
-    rows, columns = values.shape[0] // 2, values.shape[1] // 2
-    cell = np.arange(2 * rows)[:, None] // 2 * columns + np.arange(2 * columns) // 2
-    position = values * (bins - 1)
-    lower = np.minimum(position.astype(np.intp), bins - 2)
-    upper_share = (position - lower).ravel()
-    index = ((group * bins + lower) * (rows * columns) + cell).ravel()
-    counts = np.bincount(
-        np.concatenate([index, index + rows * columns]),
-        np.concatenate([1 - upper_share, upper_share]),
-        groups * bins * rows * columns,
-    )
-    return counts.astype(np.float32).reshape(-1, rows, columns) / 4
+def _colour_histograms(channel: Floats) -> Floats:
+    """Histograms of 2×2 cells: (h, w) in [0, 1] -> (bins, h / 2, w / 2)."""
+    return _cell_histograms(channel * (_COLOUR_BINS - 1), _COLOUR_BINS)
 
 
 def _texton_histograms(lightness: Floats) -> Floats:
-    """Histograms of a fixed set of textons: the direction and the log size of the gradient."""
+    """The same for a fixed set of textons: the gradient's direction and its log size."""
     dy, dx = (ndimage.sobel(lightness, axis) / 8 for axis in (0, 1))
-    level = (np.log1p(np.hypot(dy, dx) * 2) / 3.3).clip(0, 1)
-    turns = np.rint(np.arctan2(dy, dx) * (_TEXTURE_DIRECTIONS / np.pi)).astype(np.intp)
-    counts = _soft_histograms(
-        level, _TEXTURE_LEVELS, turns % _TEXTURE_DIRECTIONS, _TEXTURE_DIRECTIONS
+    level = (np.log1p(np.hypot(dy, dx) * 2) / 3.3).clip(0, 1) * (_TEXTURE_LEVELS - 1)
+    direction = np.rint(np.arctan2(dy, dx) * (_TEXTURE_DIRECTIONS / np.pi)) % _TEXTURE_DIRECTIONS
+    counts = _cell_histograms(
+        direction * _TEXTURE_LEVELS + level, _TEXTURE_DIRECTIONS * _TEXTURE_LEVELS
     )
     by_direction = counts.reshape(_TEXTURE_DIRECTIONS, _TEXTURE_LEVELS, *counts.shape[1:])
-    # The direction of a gradient near zero is noise.
-    flat = by_direction[:, :2].sum(0)
-    return np.concatenate([flat, *by_direction[:, 2:]])
+    # The direction of a faint gradient is noise, so the two lowest levels do not keep it.
+    return np.concatenate([by_direction[:, :2].sum(0), *by_direction[:, 2:]])
+
+
+def _cell_histograms(positions: Floats, bins: int) -> Floats:
+    """Share each of (h, w) positions between its two nearest bins: (bins, h / 2, w / 2)."""
+    rows, columns = positions.shape[0] // 2, positions.shape[1] // 2
+    cells = rows * columns
+    cell = np.arange(2 * rows)[:, None] // 2 * columns + np.arange(2 * columns) // 2
+    lower = np.minimum(positions.astype(np.intp), bins - 2)
+    index, upper_share = (lower * cells + cell).ravel(), (positions - lower).ravel()
+    counts = np.bincount(
+        np.concatenate([index, index + cells]),
+        np.concatenate([1 - upper_share, upper_share]),
+        minlength=bins * cells,
+    )
+    return counts.astype(np.float32).reshape(bins, rows, columns) / np.float32(4)
 
 
 def _halve(planes: Floats) -> Floats:
-    """The means of 2×2 cells: (n, h, w) -> (n, h // 2, w // 2)."""
-    h, w = planes.shape[1] // 2 * 2, planes.shape[2] // 2 * 2
-    rows = planes[:, 0:h:2] + planes[:, 1:h:2]
-    return (rows[..., 0:w:2] + rows[..., 1:w:2]) / 4
+    """The means of 2×2 cells: (n, h, w) -> (n, h / 2, w / 2)."""
+    rows = planes[:, ::2] + planes[:, 1::2]
+    return np.divide(rows[..., ::2] + rows[..., 1::2], 4)
 
 
 def _resize(planes: Floats, shape: tuple[int, ...]) -> Floats:
     """Bilinear resampling of (n, h, w) to (n, *shape)."""
-    images = (Image.fromarray(plane) for plane in planes)
-    return np.stack([image.resize(shape[::-1], Image.Resampling.BILINEAR) for image in images])
+    h, w = shape
+    images = (Image.fromarray(plane).resize((w, h), Image.Resampling.BILINEAR) for plane in planes)
+    return np.stack([np.asarray(image) for image in images])

@@ -10,6 +10,9 @@ Ids = NDArray[np.intp]
 Strengths = NDArray[np.float64]
 
 _TILES = 32
+"""How many squares of the grid that splits arcs span the longest side."""
+_SMALL_REGION = 0.01
+"""The share of the image below which a region's contour is weakened."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def contour_hierarchy(contours: NDArray[np.float32]) -> Hierarchy:
     basins = watershed(contours.max(0))
     if basins.max() == 0:
         return Hierarchy(basins, np.zeros(1, np.intp), np.zeros(0))
-    return Hierarchy(basins, *merge_weakest_first(oriented_arcs(basins, contours)))
+    arcs = oriented_arcs(basins, contours)
+    return weaken_small_regions(merge_weakest_first(basins, arcs), arcs)
 
 
 def watershed(relief: NDArray[np.float32]) -> Ids:
@@ -69,37 +73,63 @@ def watershed(relief: NDArray[np.float32]) -> Ids:
 
 def oriented_arcs(basins: Ids, contours: NDArray[np.float32]) -> Arcs:
     """Weigh each border by the contours that run along it, ignoring those that cross it."""
-    (orientations, h, w), count = contours.shape, basins.max() + 1
-    y, x = np.nonzero(basins[:, :-1] != basins[:, 1:])
-    below_y, below_x = np.nonzero(basins[:-1] != basins[1:])
-    down = np.repeat([0, 1], [len(y), len(below_y)])
-    y, x, right = np.concatenate([y, below_y]), np.concatenate([x, below_x]), 1 - down
-    near, far = basins[y, x], basins[y + down, x + right]
-    pairs, arc = np.unique(
-        np.minimum(near, far) * count + np.maximum(near, far), return_inverse=True
-    )
+    orientations, h, w = contours.shape
+    y, x, dy, dx = _border_sides(basins)
+    near, far, count = basins[y, x], basins[y + dy, x + dx], basins.max() + 1
+    pair = np.minimum(near, far) * count + np.maximum(near, far)
+    pairs, arc = np.unique(pair, return_inverse=True)
 
-    # Arcs are split by a grid into nearly straight pieces. The unit normals of a piece's pixel
+    # A grid splits the arcs into nearly straight pieces. The unit normals of a piece's pixel
     # sides, all pointing out of the same basin, add up to the normal of its chord.
     tile = y * _TILES // max(h, w) * _TILES + x * _TILES // max(h, w)
     piece = np.unique(arc * _TILES**2 + tile, return_inverse=True)[1]
     outward = np.sign(far - near)
-    normal = np.arctan2(np.bincount(piece, outward * down), np.bincount(piece, outward * right))
+    normal = np.arctan2(np.bincount(piece, outward * dy), np.bincount(piece, outward * dx))
     k = (np.rint(normal / np.pi * orientations).astype(np.intp) % orientations)[piece]
 
-    response = np.maximum(contours[k, y, x], contours[k, y + down, x + right])
+    response = np.maximum(contours[k, y, x], contours[k, y + dy, x + dx])
     length = np.bincount(arc).astype(np.float64)
     return Arcs(pairs // count, pairs % count, length, np.bincount(arc, response) / length)
 
 
-def merge_weakest_first(arcs: Arcs) -> tuple[Ids, Strengths]:
-    """Join the two regions with the weakest mean border until one is left: parents, heights."""
-    leaves = int(arcs.second.max()) + 1
+def merge_weakest_first(basins: Ids, arcs: Arcs) -> Hierarchy:
+    """Join the two regions whose whole border has the lowest mean strength, until one is left."""
+    leaves = int(basins.max()) + 1
     graph = higra.UndirectedGraph(leaves)
     graph.add_edges(arcs.first, arcs.second)
     tree, heights = higra.binary_partition_tree_average_linkage(graph, arcs.strength, arcs.length)
     # A mean is never below its weakest part, except by rounding.
-    return np.array(tree.parents(), np.intp), np.maximum.accumulate(heights[leaves:])
+    ascending = np.maximum.accumulate(heights[leaves:])
+    return Hierarchy(basins, np.array(tree.parents(), np.intp), ascending)
+
+
+def weaken_small_regions(hierarchy: Hierarchy, arcs: Arcs) -> Hierarchy:
+    """Lower the merges that absorb a small region, so that slivers do not use up a cut's regions.
+
+    Each merge is carried by its weakest arc. Those arcs span the basins without a cycle, so they
+    can be merged again in any order and every region stays connected.
+    """
+    basins, tree = hierarchy.basins, higra.Tree(hierarchy.parents)
+    leaves = tree.num_leaves()
+    shares = np.bincount(basins.ravel()) / basins.size
+    areas = higra.accumulate_sequential(tree, shares, higra.Accumulators.sum)
+    smaller = higra.accumulate_parallel(tree, areas, higra.Accumulators.min)[leaves:]
+    heights = hierarchy.heights * np.minimum(smaller / _SMALL_REGION, 1) ** 0.25
+
+    weakest_first = np.argsort(arcs.strength, kind="stable")
+    merges = tree.lowest_common_ancestor(arcs.first, arcs.second)[weakest_first]
+    carriers = weakest_first[np.unique(merges, return_index=True)[1]]
+    spanning = Arcs(arcs.first[carriers], arcs.second[carriers], arcs.length[carriers], heights)
+    return merge_weakest_first(basins, spanning)
+
+
+def _border_sides(basins: Ids) -> tuple[Ids, Ids, Ids, Ids]:
+    """Every y, x, dy, dx where the next pixel to the right or below is in another basin."""
+    differs = np.zeros((2, *basins.shape), bool)
+    differs[0, :, :-1] = basins[:, :-1] != basins[:, 1:]
+    differs[1, :-1] = basins[:-1] != basins[1:]
+    dy, y, x = np.nonzero(differs)
+    return y, x, dy, 1 - dy
 
 
 def _roots(parents: Ids) -> Ids:

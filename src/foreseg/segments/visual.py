@@ -13,11 +13,11 @@ from foreseg.console import track
 from foreseg.data.sample import Picture, Sample
 from foreseg.errors import ForesegError
 from foreseg.segments.contours import oriented_contours
-from foreseg.segments.ucm import contour_hierarchy
+from foreseg.segments.ucm import Hierarchy, contour_hierarchy
 from foreseg.threads import map_ahead
 
 _CACHE = Cache("visual-segments", max_bytes=2**30)
-_ALGORITHM_VERSION = 1
+_ALGORITHM_VERSION = 2
 """Part of every cache key: raise it with any change that alters the segments."""
 
 
@@ -29,7 +29,7 @@ class VisualSegments:
     """Images whose longest side exceeds this are shrunk to it first."""
     max_segments: int
     """The cut is raised until at most this many regions remain."""
-    threshold: float = 0.36
+    threshold: float = 0.28
     """Contours no stronger than this are dropped. The default slightly over-segments objects."""
 
     def __post_init__(self) -> None:
@@ -57,8 +57,11 @@ class VisualSegments:
 
     def segment(self, picture: Picture) -> NDArray[np.uint8]:
         """What `read` gives for an image, without the cache."""
-        hierarchy = contour_hierarchy(oriented_contours(_shrink(picture, self.size)))
-        return hierarchy.cut(self.threshold, self.max_segments).astype(np.uint8)
+        return self.hierarchy(picture).cut(self.threshold, self.max_segments).astype(np.uint8)
+
+    def hierarchy(self, picture: Picture) -> Hierarchy:
+        """The image's regions at every threshold, at the shrunk size."""
+        return contour_hierarchy(oriented_contours(_shrink(picture, self.size)))
 
     def _encoded(self, sample: Sample) -> bytes:
         settings = self.size, self.max_segments, float(self.threshold)
