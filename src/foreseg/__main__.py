@@ -1,0 +1,3 @@
+from foreseg.cli import main
+
+main()

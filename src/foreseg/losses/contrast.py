@@ -1,0 +1,78 @@
+"""Pixel-to-segment contrast: Equations 1, 2 and 4 of the paper.
+
+Pixels are flat here: embeddings are (batch, pixels, width) of unit length, and segment ids are
+(batch, pixels), with `NO_SEGMENT` for a pixel in none. Shapes never depend on the content.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NO_SEGMENT = -1
+
+
+class Prototypes(NamedTuple):
+    vectors: Tensor
+    """(..., slots, width): unit length, or zero in an empty slot."""
+    filled: Tensor
+    """(..., slots): whether a slot's segment has any pixel."""
+
+
+def membership(segments: Tensor, slots: int) -> Tensor:
+    """(batch, slots, pixels): 1.0 where a pixel belongs to a segment."""
+    return (segments[:, None] == torch.arange(slots, device=segments.device)[:, None]).float()
+
+
+def prototypes(embeddings: Tensor, segments: Tensor, slots: int) -> Prototypes:
+    """Eq. 1: the normalised mean of each segment's embeddings."""
+    members = membership(segments, slots)
+    return Prototypes(F.normalize(members @ embeddings, dim=-1, eps=1e-6), members.sum(-1) > 0)
+
+
+def class_segments(labels: Tensor, classes: int, slots: int) -> Tensor:
+    """One segment for each foreground class in an image, up to `slots` of them."""
+    foreground = labels.clamp(min=0)
+    present = labels.new_zeros(len(labels), classes).scatter_(1, foreground, 1)
+    slot = (present.cumsum(1) - present[:, :1] - 1).gather(1, foreground)
+    return torch.where((labels > 0) & (slot < slots), slot, NO_SEGMENT)
+
+
+def draw_anchors(segments: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Up to `count` random pixels of each image that lie in a segment, and their weights.
+
+    The weights sum to one, and make the weighted sum over the anchors an unbiased estimate of
+    the mean over all such pixels. They are all zero if there is none.
+    """
+    eligible = (segments != NO_SEGMENT).float()
+    places = (eligible + torch.rand_like(eligible) / 2).topk(min(count, segments.shape[1])).indices
+    drawn = eligible.gather(1, places)
+    stands_for = eligible.sum(1, keepdim=True) / drawn.sum(1, keepdim=True).clamp(min=1)
+    return places, drawn * stands_for / eligible.sum().clamp(min=1)
+
+
+def contrast(
+    embeddings: Tensor,
+    segments: Tensor,
+    own: Prototypes,
+    others: Prototypes,
+    *,
+    temperature: float,
+    anchors: int,
+) -> Tensor:
+    """One term of Eq. 4: the mean of Eq. 2 over the pixels that lie in a segment, or 0 if none do.
+
+    `own` holds the prototypes of `segments`, (batch, slots, width). A pixel's own segment is its
+    positive. The rest of `own`, in every image, and `others`, (slots, width), are its negatives.
+    """
+    places, weights = draw_anchors(segments, anchors)
+    batch, slots, width = own.vectors.shape
+    chosen = embeddings.gather(1, places[..., None].expand(-1, -1, width))
+    first_slot = torch.arange(batch, device=segments.device)[:, None] * slots
+    positives = first_slot + segments.gather(1, places).clamp(min=0)
+    vectors = torch.cat([own.vectors.flatten(0, 1), others.vectors])
+    # A large finite penalty drops empty slots; infinity would give NaN when all are empty.
+    penalty = -1e4 * ~torch.cat([own.filled.flatten(), others.filled])
+    logits = F.linear(chosen.flatten(0, 1) / temperature, vectors, penalty)
+    return F.cross_entropy(logits, positives.flatten(), reduction="none") @ weights.flatten()

@@ -1,0 +1,51 @@
+"""Losses and labels of single pixels. Logits are (batch, classes, height, width), float32."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foreseg import ranks
+from foreseg.data.sample import IGNORE
+from foreseg.enlarging import best_class
+
+
+def mean_factor(selected: Tensor) -> Tensor:
+    """What turns a rank's sum over its `selected` pixels into its part of the global mean.
+
+    Gradients are averaged over ranks, hence the rank count. With nothing selected, the sum is 0
+    and the factor is finite.
+    """
+    return ranks.count() / ranks.total(selected.sum()).clamp(min=1)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """L_ce, summed over the pixels whose label is not `IGNORE`."""
+    return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
+
+
+def unbiased_distillation(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+    """L_kd: MiB's distillation with a temperature, summed over all pixels.
+
+    The teacher calls the new classes background, so their probabilities are added to the
+    student's background before the two are compared. As in MiB, the cross-entropy is divided by
+    the teacher's number of classes; as in Hinton et al., it is multiplied by the temperature².
+    """
+    old = teacher_logits.shape[1]
+    background, kept, new = (logits / temperature).split([1, old - 1, logits.shape[1] - old], 1)
+    merged = torch.cat([background, new], 1).logsumexp(1, keepdim=True)
+    student = torch.cat([merged, kept], 1).log_softmax(1)
+    teacher = (teacher_logits / temperature).softmax(1)
+    return (teacher * student).sum() * (-(temperature**2) / old)
+
+
+def confident_class(teacher_logits: Tensor, max_entropy: float) -> Tensor:
+    """The teacher's class where its entropy, as a share of the largest possible, is low enough.
+
+    Elsewhere `IGNORE`.
+    """
+    log_p = teacher_logits.log_softmax(1)
+    entropy = -(log_p.exp() * log_p).sum(1)
+    limit = max_entropy * math.log(teacher_logits.shape[1])
+    return torch.where(entropy <= limit, best_class(teacher_logits), IGNORE)

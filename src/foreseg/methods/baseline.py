@@ -1,0 +1,118 @@
+"""The baseline of the paper's Table 3: cross-entropy on pseudo-labels, and distillation."""
+
+import math
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from foreseg.batches import Batch, Batches
+from foreseg.data.sample import BACKGROUND, IGNORE
+from foreseg.enlarging import enlarged_labels, enlarged_losses
+from foreseg.losses.pixel import confident_class, cross_entropy, mean_factor, unbiased_distillation
+from foreseg.methods.base import Method
+from foreseg.methods.finetune import plain_losses
+from foreseg.network import Frozen, Output
+from foreseg.settings import Scope, Settings
+
+
+class Distilling(Settings):
+    alpha: Annotated[NonNegativeFloat | None, Scope.LATER] = None
+    """The weight of distillation in Eq. 5. By default 25 / the step's classes, and at least 5."""
+    kd_temperature: Annotated[PositiveFloat, Scope.LATER] = 2.0
+    pseudo_labels: Annotated[bool, Scope.LATER] = True
+    max_entropy: Annotated[float, Field(ge=0, le=1), Scope.LATER] = 0.3
+    """A pseudo-label counts if the teacher's entropy is at most this share of the largest."""
+
+
+class BaselineSettings(Distilling):
+    init: Annotated[Literal["mib", "random"], Scope.LATER] = "mib"
+
+
+class Baseline(Method):
+    name = "baseline"
+    schema: type[Settings] = BaselineSettings  # type: ignore[misc]
+    first_step_as = "finetune"
+    settings: BaselineSettings
+    teacher: Frozen | None = None
+
+    def begin_step(self, batches: Batches, state: dict[str, Tensor]) -> None:
+        if self.step.is_first:
+            return
+        self.teacher = Frozen(self.network, self.step.hardware)
+        if self.settings.init == "mib":
+            added = self.step.classes - self.step.old_classes
+            self.network.set_rows(split_background(self.network.rows, added))
+        elif self.settings.init == "random":
+            super().begin_step(batches, state)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.supervise(batch)[0]
+
+    def supervise(self, batch: Batch) -> tuple[dict[str, Tensor], Output, Tensor]:
+        """L_ce and α·L_kd, with the network's output and the labels that it was held to."""
+        with self.step.hardware.autocast():
+            output = self.network(batch.images)
+        if self.teacher is None:
+            return plain_losses(output.logits, batch.labels), output, batch.labels
+        teacher_logits = self.teacher(batch.images).logits
+        labels = self.fill_in(batch, teacher_logits)
+        losses = enlarged_losses(
+            _pixel_losses,
+            output.logits,
+            labels,
+            teacher_logits,
+            ce_factor=mean_factor(labels != IGNORE),
+            kd_factor=self.alpha / labels.numel(),
+            temperature=self.settings.kd_temperature,
+        )
+        return losses, output, labels
+
+    def fill_in(self, batch: Batch, teacher_logits: Tensor) -> Tensor:
+        """The step's labels, with the teacher's confident guesses in place of the background."""
+        labels = batch.labels
+        if self.settings.pseudo_labels:
+            guesses = enlarged_labels(
+                confident_class,
+                teacher_logits,
+                labels.shape[1:],
+                max_entropy=self.settings.max_entropy,
+            )
+            labels = torch.where(labels == BACKGROUND, guesses, labels)
+        if self.step.memory:
+            # A stored image was labelled before the new classes were: its background may hold them.
+            labels = labels.masked_fill(
+                (labels == BACKGROUND) & batch.replayed[:, None, None], IGNORE
+            )
+        return labels
+
+    @property
+    def alpha(self) -> float:
+        automatic = max(5, 25 / len(self.step.labelled))
+        return automatic if self.settings.alpha is None else self.settings.alpha
+
+    def networks(self) -> list[nn.Module]:
+        return [self.network, *([self.teacher.network] if self.teacher else [])]
+
+
+def split_background(rows: Tensor, added: int) -> Tensor:
+    """MiB's initialisation: the background shares its probability evenly with `added` classes."""
+    background = rows[:1].clone()
+    background[:, -1] -= math.log(added + 1)
+    return torch.cat([background, rows[1:], background.expand(added, -1)])
+
+
+def _pixel_losses(
+    logits: Tensor,
+    labels: Tensor,
+    teacher_logits: Tensor,
+    *,
+    ce_factor: Tensor,
+    kd_factor: float,
+    temperature: float,
+) -> dict[str, Tensor]:
+    return {
+        "ce": ce_factor * cross_entropy(logits, labels),
+        "kd": kd_factor * unbiased_distillation(logits, teacher_logits, temperature),
+    }

@@ -1,0 +1,230 @@
+"""The paper's method: learn ahead, from what lies unlabelled, the classes that will come later."""
+
+from typing import Annotated, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from foreseg import ranks
+from foreseg.augment import crop_maps
+from foreseg.auxiliary import AuxiliaryClassifier
+from foreseg.batches import Batch, Batches, MapReader
+from foreseg.data.sample import BACKGROUND
+from foreseg.errors import ForesegError
+from foreseg.losses.contrast import (
+    NO_SEGMENT,
+    Prototypes,
+    class_segments,
+    contrast,
+    membership,
+    prototypes,
+)
+from foreseg.methods.baseline import Baseline, Distilling
+from foreseg.network import DeepLab, Frozen
+from foreseg.segments.affinity import affinity_segments
+from foreseg.segments.visual import VisualSegments
+from foreseg.settings import Scope
+from foreseg.step import Step
+from foreseg.tensor_files import under
+
+CLASS_SLOTS = 12
+"""How many of an image's labelled classes serve as negative segments."""
+CLUSTERED_IMAGES = 2048
+"""At most about this many images give their segments to the auxiliary clusters."""
+
+
+class PrelearnSettings(Distilling):
+    visual: bool = True
+    """Contrast over visual segments."""
+    affinity: bool = True
+    """Contrast over feature-affinity segments."""
+    init: Annotated[Literal["auxiliary", "mib", "random"], Scope.LATER] = "auxiliary"
+
+    beta: NonNegativeFloat = 0.2
+    """The weight of the contrast in Eq. 5."""
+    tau: PositiveFloat = 0.1
+    embedding_width: Annotated[PositiveInt, Scope.FIRST] = 128
+    embedding_stride: Annotated[int, Field(ge=4, le=16)] = 8
+    anchors: PositiveInt = 256
+    """The pixels of each image from which the mean of Eq. 4 is estimated."""
+    bank_batches: NonNegativeInt = 4
+    visual_segments: Annotated[int, Field(ge=1, le=255)] = 32
+    """The most that an image is cut into."""
+    cluster_grid: Annotated[int, Field(ge=2, le=11)] = 5
+    """An image's over-clustering starts from this many cells a side."""
+    min_confidence: NonNegativeFloat = 0.5
+    """The threshold on Eq. 3."""
+    auxiliary_classes: Annotated[int, Field(ge=2), Scope.FIRST] = 64
+    auxiliary_lr_factor: PositiveFloat = 10.0
+
+
+class Prelearn(Baseline):
+    name = "prelearn"
+    schema = PrelearnSettings
+    first_step_as = None
+    settings: PrelearnSettings  # type: ignore[assignment]
+    selected: Tensor
+    """(images, side, side): S_f of each whole image, as chosen before this epoch."""
+
+    def __init__(self, network: DeepLab, settings: PrelearnSettings, step: Step) -> None:
+        super().__init__(network, settings, step)
+        width, self.side = settings.head_width, settings.crop // settings.embedding_stride
+        self.projection = nn.Sequential(
+            nn.Conv2d(width, width, 1), nn.ReLU(), nn.Conv2d(width, settings.embedding_width, 1)
+        )
+        self.auxiliary = AuxiliaryClassifier(width, settings.auxiliary_classes)
+        self.slots = {"visual": settings.visual_segments, "affinity": settings.cluster_grid**2}
+        images = settings.batch_size // ranks.count()
+        self.banks = nn.ModuleDict(
+            (
+                kind,
+                Bank(
+                    settings.bank_batches, images * (slots + CLASS_SLOTS), settings.embedding_width
+                ),
+            )
+            for kind, slots in self.slots.items()
+            if getattr(settings, kind)
+        )
+        self.projection.requires_grad_(bool(self.banks))
+        shape = len(step.all_samples), self.side, self.side
+        self.register_buffer("selected", torch.full(shape, NO_SEGMENT, dtype=torch.int8))
+        self.to(step.hardware.device)
+
+    def maps(self) -> dict[str, MapReader]:
+        if not self.settings.visual:
+            return {}
+        segments = VisualSegments(self.settings.image_size, self.settings.visual_segments)
+        segments.compute(ranks.my_share(self.step.all_samples))
+        ranks.gather(None)  # wait until the other ranks have cached theirs
+        return {"visual": segments.read}
+
+    def begin_step(self, batches: Batches, state: dict[str, Tensor]) -> None:
+        super().begin_step(batches, state)
+        if state:
+            self.projection.load_state_dict(under("projection.", state))
+            self.auxiliary.load_state_dict(
+                under("auxiliary.", state) | {"earlier": state["auxiliary.sums"]}
+            )
+        if self.teacher and self.settings.init == "auxiliary":
+            if not state:
+                raise ForesegError(
+                    "This model was not trained by prelearn, so it has no auxiliary classifier to "
+                    "start new classes from. Add --set init=mib."
+                )
+            rows = self.network.rows
+            offsets = self.auxiliary.nearest(self._new_class_means(self.teacher, batches))
+            self.network.set_rows(torch.cat([rows, rows[BACKGROUND] + offsets]))
+
+    @torch.no_grad()
+    def begin_epoch(self, epoch: int, batches: Batches) -> None:
+        """Select each image's affinity segments, and cluster those that have no class."""
+        if epoch == 0:
+            return
+        settings, count = self.settings, len(self.selected)
+        network = Frozen(self.network, self.step.hardware)
+        every = -(-count // CLUSTERED_IMAGES)
+        found = []
+        self.selected.zero_()
+        for number, batch in enumerate(batches.whole(ranks.my_share(range(count)))):
+            features, logits = network(batch.images)
+            embeddings = self._on_grid(self.projection(features) if self.banks else features)
+            segments = affinity_segments(embeddings, settings.cluster_grid, settings.min_confidence)
+            self.selected[batch.index] = segments.to(torch.int8)
+            if number % every == 0:
+                free = self._at_grid(batch.labels) == BACKGROUND
+                if not self.step.is_first:
+                    free &= self._pixels(logits).argmax(-1) == BACKGROUND
+                units = F.normalize(self._pixels(features), dim=-1)
+                unnamed = segments.flatten(1).where(free, NO_SEGMENT)
+                found.append(prototypes(units, unnamed, self.slots["affinity"]))
+        ranks.total(self.selected)
+        mine = [part.vectors[part.filled].cpu() for part in found]
+        points = torch.cat([part for theirs in ranks.gather(mine) for part in theirs])
+        self.auxiliary.cluster(points.to(self.selected.device))
+        self.auxiliary.sums.copy_(ranks.on_leader(self.auxiliary.sums.cpu))
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Eq. 5."""
+        settings = self.settings
+        losses, (features, _), labels = self.supervise(batch)
+        labels = self._at_grid(labels)
+        known = labels > BACKGROUND
+        free = (self._at_grid(batch.labels) == BACKGROUND) & ~known
+        maps = {kind: self._at_grid(ids) for kind, ids in batch.maps.items()}
+        maps["affinity"] = crop_maps(self.selected[batch.index], batch.windows, self.side).flatten(
+            1
+        )
+        segments = {kind: ids.where(free, NO_SEGMENT) for kind, ids in maps.items()}
+
+        if self.banks:
+            embeddings = F.normalize(self._pixels(self.projection(features)), dim=-1)
+            by_class = class_segments(labels, self.step.classes, CLASS_SLOTS)
+            labelled = prototypes(embeddings, by_class, CLASS_SLOTS)
+            for kind, bank in self.banks.items():
+                own = prototypes(embeddings, segments[kind], self.slots[kind])
+                losses[kind] = settings.beta * contrast(
+                    embeddings,
+                    segments[kind],
+                    own,
+                    bank(own, labelled),
+                    temperature=settings.tau,
+                    anchors=settings.anchors,
+                )
+        losses["aux"] = self.auxiliary.loss(
+            self._pixels(features.detach()), segments["affinity"], self.slots["affinity"], known
+        )
+        return losses
+
+    def state(self) -> dict[str, Tensor]:
+        projection = self.projection.state_dict(prefix="projection.")
+        return projection | self.auxiliary.state_dict(prefix="auxiliary.")
+
+    def lr_factor(self, parameter: str) -> float:
+        return self.settings.auxiliary_lr_factor if parameter.startswith("auxiliary.") else 1.0
+
+    def _new_class_means(self, network: Frozen, batches: Batches) -> Tensor:
+        """(new classes, width): the mean feature of each new class's labelled pixels."""
+        step = self.step
+        added = step.classes - step.old_classes
+        sums = self.network.rows.new_zeros(added, self.settings.head_width + 1)
+        for batch in batches.whole(ranks.my_share(range(len(step.samples)))):
+            members = membership(self._at_grid(batch.labels) - step.old_classes, added)
+            features = self._pixels(network(batch.images).features)
+            sums += (members @ F.pad(features, (0, 1), value=1)).sum(0)
+        ranks.total(sums)
+        return sums[:, :-1] / sums[:, -1:].clamp(min=1)
+
+    def _on_grid(self, maps: Tensor) -> Tensor:
+        return F.interpolate(maps, self.side, mode="bilinear")
+
+    def _pixels(self, maps: Tensor) -> Tensor:
+        """(batch, width, h, w) as (batch, side², width) on the embedding grid."""
+        return self._on_grid(maps).flatten(2).mT
+
+    def _at_grid(self, labels: Tensor) -> Tensor:
+        """(batch, crop, crop) labels as (batch, side²), taken at the middle of each cell."""
+        stride = self.settings.embedding_stride
+        return labels[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1)
+
+
+class Bank(nn.Module):
+    """The segment prototypes of the last few batches, as further negatives."""
+
+    vectors: Tensor
+    filled: Tensor
+
+    def __init__(self, batches: int, slots: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("vectors", torch.zeros(batches * slots, width))
+        self.register_buffer("filled", torch.zeros(batches * slots, dtype=torch.bool))
+
+    def forward(self, own: Prototypes, labelled: Prototypes) -> Prototypes:
+        """The negatives besides `own`: `labelled` and the stored ones. Then stores this batch."""
+        negatives = []
+        for stored, *fresh in zip((self.vectors, self.filled), own, labelled, strict=True):
+            unnamed, named = (part.flatten(0, 1) for part in fresh)
+            negatives.append(torch.cat([named, stored]))
+            stored.copy_(torch.cat([unnamed, negatives[-1]]).detach()[: len(stored)])
+        return Prototypes(*negatives)

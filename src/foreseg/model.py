@@ -1,0 +1,133 @@
+"""A trained model, and the folder that holds it. See docs/model-folder.md for the format."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from torch import Tensor
+
+from foreseg.configuration import look_up, resolve
+from foreseg.data import as_picture, read_image
+from foreseg.data.sample import Mask, Picture
+from foreseg.errors import ForesegError
+from foreseg.files import write_file
+from foreseg.hardware import Hardware
+from foreseg.inference import Predictor
+from foreseg.methods import METHODS
+from foreseg.network import DeepLab
+from foreseg.settings import Settings
+from foreseg.tensor_files import load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+DESCRIPTION = "model.json"
+
+
+class StepRecord(BaseModel):
+    """One step in a model's lineage."""
+
+    method: str
+    added: list[str]
+    images: int
+    seconds: float
+    device: str
+    ranks: PositiveInt
+    synchronised_norm: bool
+    recipe: dict[str, Any]
+    """The settings, classes, data and parent that decided the step."""
+
+
+class Description(BaseModel):
+    """What `model.json` holds."""
+
+    format_version: int = FORMAT_VERSION
+    classes: list[str] = Field(min_length=2)
+    method: str
+    preset: str
+    settings: dict[str, Any]
+    lineage: list[StepRecord] = Field(min_length=1)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description":
+        path = folder / DESCRIPTION
+        if not path.is_file():
+            found = f"it has no {DESCRIPTION}" if folder.exists() else "it does not exist"
+            raise ForesegError(f"{folder} is not a model folder: {found}.")
+        try:
+            values = json.loads(path.read_bytes())
+            if (version := values["format_version"]) > FORMAT_VERSION:
+                raise ForesegError(
+                    f"{folder} has format version {version}, and this foreseg reads up to "
+                    f"{FORMAT_VERSION}. Upgrade foreseg."
+                )
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise ForesegError(f"{path} is damaged: {fault['loc']}: {fault['msg']}.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise ForesegError(f"{path} is damaged: {error!r}.") from error
+
+    def resolved(self) -> Settings:
+        return resolve(look_up("method", self.method, METHODS).schema, {}, self.settings)
+
+
+class Model:
+    """A model to predict with. `foreseg.load` makes one."""
+
+    def __init__(self, folder: str | Path, device: str | None = None) -> None:
+        self.folder = Path(folder)
+        self.description = Description.read(self.folder)
+        self.settings = self.description.resolved()
+        self.hardware = Hardware.choose(device, self.settings.precision)
+        self.network = read_network(self.folder, self.description)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names in id order. Id 0 is the background."""
+        return list(self.description.classes)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return Predictor(self.network, self.settings.crop, self.hardware)
+
+    def predict(self, image: str | Path | Picture | Image.Image) -> Mask:
+        """The class id of each pixel of a file, an RGB array or a Pillow image."""
+        picture = read_image(Path(image)) if isinstance(image, str | Path) else as_picture(image)
+        return self.predictor.predict(picture)
+
+
+def load(model: str | Path, device: str | None = None) -> Model:
+    """Open a model folder. No code from it is run."""
+    return Model(model, device)
+
+
+def read_part(folder: Path, part: str) -> dict[str, Tensor]:
+    """The "weights", the method's "state" or the "memory" of the model in `folder`."""
+    return load_tensors(folder / f"{part}.safetensors", "Restore the model folder from a copy.")
+
+
+def read_network(folder: Path, description: Description) -> DeepLab:
+    weights = read_part(folder, "weights")
+    with torch.device("meta"):  # no time is spent on drawing weights that are replaced
+        network = DeepLab(description.resolved(), len(description.classes), load_weights=False)
+    try:
+        network.load_state_dict(weights, assign=True)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:300]
+        raise ForesegError(
+            f"The weights in {folder} do not fit its {DESCRIPTION}: {cause}"
+        ) from error
+    return network
+
+
+def write_model(
+    folder: Path, description: Description, parts: dict[str, dict[str, Tensor]]
+) -> None:
+    for part, tensors in parts.items():
+        save_tensors(folder / f"{part}.safetensors", tensors)
+    write_file(folder / DESCRIPTION, description.model_dump_json(indent=2).encode(), durable=True)

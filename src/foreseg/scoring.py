@@ -1,0 +1,82 @@
+"""`eval`: how well a model segments labelled images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from json import dumps
+from pathlib import Path
+
+import numpy as np
+
+from foreseg import ranks
+from foreseg.console import say
+from foreseg.data import Data, open_split
+from foreseg.data.sample import BACKGROUND, Mask, Sample, Split
+from foreseg.errors import ForesegError
+from foreseg.files import write_file
+from foreseg.metrics import Confusion, Scores, count_pixels
+from foreseg.model import Model
+from foreseg.resizing import resize_image, resize_map, scaled
+from foreseg.scenario import Names, class_ids, listed, relabel
+
+
+def eval(
+    model: str | Path | Model,
+    data: Data,
+    *,
+    classes: Names | None = None,
+    json: str | Path | None = None,
+    device: str | None = None,
+) -> Scores:
+    """Score `model` on the whole images of the `val` split of `data`.
+
+    `classes` names the classes of data that does not name them itself.
+    """
+    loaded = model if isinstance(model, Model) else Model(model, device)
+    split = open_split(data, "val", names=listed(classes) if classes else None)
+    scores = score(loaded, split, "whole images")
+    if json is not None:
+        ranks.on_leader(lambda: write_file(Path(json), dumps(scores.as_json(), indent=2).encode()))
+    scores.show()
+    return scores
+
+
+def score(model: Model, split: Split, protocol: str) -> Scores:
+    """Classes are matched by name, and one that only one side knows counts as background."""
+    count, ids = len(model.classes), class_ids(split, model.classes)
+    if len(ids) == 1:
+        raise ForesegError(
+            f"{split.source} labels none of the model's classes: {', '.join(model.classes[1:])}."
+        )
+    if unknown := [name for index, name in enumerate(split.classes) if index not in ids]:
+        say(f"Not in the model, so scored as background: {', '.join(unknown)}.")
+
+    def compare(sample: Sample, prediction: Mask) -> Confusion:
+        return count_pixels(sample.read_mask(), prediction, count)
+
+    counts = model.predictor.map(relabel(split, ids), lambda s: s.read_image(), compare, "Scoring")
+    confusion = np.sum(ranks.gather(sum(counts, np.zeros((count, count), np.int64))), axis=0)
+    if unlabelled := sorted(set(range(count)) - set(ids.values())):
+        # Where the data does not label a class, finding it in the background is no mistake.
+        confusion[BACKGROUND, BACKGROUND] += confusion[BACKGROUND, unlabelled].sum()
+        confusion[BACKGROUND, unlabelled] = 0
+    first_step = 1 + len(model.description.lineage[0].added)
+    return Scores(tuple(model.classes), confusion, first_step, protocol, len(split.samples))
+
+
+def centre_crops(samples: Sequence[Sample], crop: int) -> tuple[Sample, ...]:
+    """The paper's view of test images: the short side resized to `crop`, then the middle square."""
+
+    def view(pixels: np.ndarray) -> np.ndarray:
+        height, width = size = scaled(pixels.shape, crop / min(pixels.shape[:2]))
+        resized = resize_image(pixels, size) if pixels.ndim == 3 else resize_map(pixels, size)
+        top, left = (height - crop) // 2, (width - crop) // 2
+        return resized[top : top + crop, left : left + crop]
+
+    def cropped(sample: Sample) -> Sample:
+        return replace(
+            sample,
+            read_image=lambda: view(sample.read_image()),
+            read_mask=lambda: view(sample.read_mask()),
+        )
+
+    return tuple(map(cropped, samples))

@@ -1,0 +1,69 @@
+"""What a training step can be told. Each method extends `Settings` with fields of its own."""
+
+from enum import Enum
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+
+class Scope(Enum):
+    """Marks a setting that does not bear on every step."""
+
+    FIRST = "the first step decides it for good"
+    LATER = "it has no effect on the first step"
+    NONE = "it changes how a step runs and not what it learns"
+
+
+class Settings(BaseModel):
+    """The settings that all methods share. The defaults are the paper's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    backbone: Annotated[str, Scope.FIRST] = "resnet101.tv_in1k"
+    weights: Annotated[str, Scope.FIRST] = "pretrained"
+    """"pretrained" (from the Hugging Face Hub), "random", or the path of a local file."""
+    output_stride: Annotated[int, Field(multiple_of=8, ge=8, le=16), Scope.FIRST] = 16
+    atrous_rates: Annotated[tuple[PositiveInt, ...], Scope.FIRST] = (6, 12, 18)
+    head_width: Annotated[PositiveInt, Scope.FIRST] = 256
+    crop: Annotated[int, Field(multiple_of=16, ge=32, le=4096), Scope.FIRST] = 512
+    image_size: Annotated[int, Field(ge=32, le=8192), Scope.FIRST] = 704
+    """Training images with a longer side than this are shrunk to it before they are cropped."""
+
+    batch_size: PositiveInt = 16
+    """Images in an iteration, over all processes."""
+    epochs: PositiveInt = 30
+    """The length of each step for which the next two give none."""
+    iterations: Annotated[PositiveInt | None, Scope.FIRST] = None
+    iterations_per_class: Annotated[PositiveInt | None, Scope.LATER] = None
+    """A later step runs this many for each class that it labels, the background included."""
+    lr: Annotated[PositiveFloat, Scope.FIRST] = 1e-2
+    later_lr: Annotated[PositiveFloat, Scope.LATER] = 1e-3
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    weight_decay: NonNegativeFloat = 1e-4
+    freeze_norm: Annotated[bool, Scope.LATER] = True
+    """Keep BatchNorm's statistics as the first step left them."""
+    memory: NonNegativeInt = 0
+    """How many earlier images the model keeps to replay."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    speedup: Annotated[Literal["auto", "compile", "eager"], Scope.NONE] = "auto"
+    checkpoint_seconds: Annotated[NonNegativeFloat | None, Scope.NONE] = None
+    """By default 30, or as much longer as keeps saving under 2% of the time."""
+
+    @classmethod
+    def names_in(cls, scope: Scope) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if scope in field.metadata}
+
+    def decisive(self, *, first_step: bool) -> dict[str, Any]:
+        """The values that decide what the first step, or a later one, learns."""
+        idle = self.names_in(Scope.NONE) | self.names_in(Scope.LATER if first_step else Scope.FIRST)
+        return self.model_dump(mode="json", exclude=idle)

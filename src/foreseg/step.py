@@ -1,0 +1,32 @@
+"""Everything that a method may know about the step it is learning."""
+
+from dataclasses import dataclass
+
+from foreseg.data.sample import Sample
+from foreseg.hardware import Hardware
+from foreseg.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Step:
+    samples: tuple[Sample, ...]
+    """Masks hold the model's class ids. Classes that the step does not label are background."""
+    memory: tuple[Sample, ...]
+    """Images kept from earlier steps, with the labels that they had then."""
+    labelled: tuple[int, ...]
+    """The ids of the foreground classes that the step labels."""
+    old_classes: int
+    """The model's outputs before the step, the background included; 0 in the first step."""
+    classes: int
+    """The model's outputs after the step."""
+    hardware: Hardware
+    run: RunFolder
+
+    @property
+    def is_first(self) -> bool:
+        return self.old_classes == 0
+
+    @property
+    def all_samples(self) -> tuple[Sample, ...]:
+        """What a batch's `index` points into."""
+        return self.samples + self.memory
