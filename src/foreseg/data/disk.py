@@ -27,6 +27,13 @@ def reading(path: Path) -> Iterator[None]:
         raise ForesegError(f"{path}: cannot be read: {error.strerror or error}.") from error
 
 
+def existing(path: Path) -> Path:
+    with reading(path):
+        if not path.exists():
+            raise ForesegError(f"{path} does not exist.")
+    return path
+
+
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """The files under `folder` in name order, without hidden ones and what desktops leave."""
     real = folder.resolve()
@@ -56,6 +63,17 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
         return path.read_bytes()
 
 
+def mentions(path: Path, *marks: bytes) -> bool:
+    """Whether any of `marks` is near either end of a file. It tells formats apart cheaply."""
+    if not path.is_file():
+        return False
+    with reading(path), path.open("rb") as file:
+        ends = file.read(2**20)
+        file.seek(max(len(ends), path.stat().st_size - 2**20))
+        ends = (ends + file.read()).replace(b"\0", b"")  # so that UTF-16 is refused by name
+    return any(mark in ends for mark in marks)
+
+
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     try:
         text = read_bytes(path, limit).decode("utf-8-sig")
@@ -69,4 +87,8 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 def read_lines(path: Path, limit: int = MAX_FILE_BYTES) -> list[tuple[int, str]]:
     """The number and the trimmed text of each line that is not blank or a `#` comment."""
     lines = enumerate(map(str.strip, read_text(path, limit).splitlines()), start=1)
-    return [(number, line) for number, line in lines if line and not line.startswith("# ")]
+    return [(number, line) for number, line in lines if line and not _is_comment(line)]
+
+
+def _is_comment(line: str) -> bool:
+    return line == "#" or line.startswith(("# ", "##"))  # "#1 bolt" is a name

@@ -3,14 +3,15 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from foreseg.data.disk import read_bytes, walk
+from foreseg.data.disk import existing, read_bytes, walk
 from foreseg.data.limits import MAX_PIXELS, check_size
 from foreseg.data.sample import Picture
 from foreseg.errors import ForesegError
@@ -19,10 +20,23 @@ Size = tuple[int, int]
 """Width and height."""
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF", "JPEG2000")
-_READABLE = ".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .bmp .webp .gif .ppm .pgm .pbm .avif .jp2"
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix")
+_READABLE = ".jpg .jpeg .jfif .mpo .png .tif .tiff .bmp .webp .gif .ppm .pgm .avif .jp2 .heic .heif"
 # These are found too, so that they are refused by name and not passed over.
-_UNREADABLE = ".heic .heif .jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .dcm .exr"
+_UNREADABLE = ".jxl .dng .cr2 .cr3 .nef .arw .raf .orf .rw2 .dcm .exr"
 IMAGE_SUFFIXES = frozenset(_READABLE.split() + _UNREADABLE.split())
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SIDEWAYS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
+_PNG_TAGS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit is below what phones take
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -34,9 +48,7 @@ def is_image(path: Path) -> bool:
 
 def find_images(path: Path) -> list[Path]:
     """`path` if it is a file, or else the images under it in name order."""
-    if not path.exists():
-        raise ForesegError(f"{path} does not exist.")
-    if not path.is_dir():
+    if not existing(path).is_dir():
         return [path]
     if images := [file for file in walk(path) if is_image(file)]:
         return images
@@ -44,11 +56,13 @@ def find_images(path: Path) -> list[Path]:
 
 
 @contextmanager
-def open_image(content: bytes, where: object) -> Iterator[Image.Image]:
+def open_image(content: bytes, where: object) -> Iterator[ImageFile.ImageFile]:
     """An image file within the limits. A failure to decode it in the block names `where`."""
     try:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        with Image.open(io.BytesIO(content), formats=_formats(content, where)) as image:
             check_size(*image.size, where)
+            if image.format in ("TIFF", "GIF") and getattr(image, "is_animated", False):
+                raise ForesegError(f"{where}: holds several frames. Save each as its own file.")
             yield image
     except UnidentifiedImageError as error:
         raise ForesegError(f"{where}: {_why_unreadable(content)}") from error
@@ -56,10 +70,22 @@ def open_image(content: bytes, where: object) -> Iterator[Image.Image]:
         raise ForesegError(
             f"{where}: is over the limit of {MAX_PIXELS // 10**6} megapixels. Cut it into tiles."
         ) from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:  # all are Pillow's
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:  # the decoders'
         raise ForesegError(
             f"{where}: is truncated or damaged ({error}). Copy or export it again."
         ) from error
+
+
+def _formats(content: bytes, where: object) -> tuple[str, ...]:
+    if content[4:12] not in _HEIC_BRANDS:
+        return _FORMATS
+    try:
+        import_module("pi_heif").register_heif_opener()
+    except ImportError as error:
+        raise ForesegError(
+            f"{where}: is HEIC. `pip install pi-heif`, or save it as JPEG."
+        ) from error
+    return ("HEIF",)
 
 
 def _why_unreadable(content: bytes) -> str:
@@ -67,16 +93,34 @@ def _why_unreadable(content: bytes) -> str:
         return "is empty (0 bytes). Copy or export it again."
     if content.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the image. Run `git lfs pull`."
-    return "is damaged, or in a format that is not read (HEIC, camera raw). Save it as JPEG or PNG."
+    return "is damaged, or in an unread format (camera raw, DICOM). Save it as JPEG or PNG."
 
 
-def is_turned(image: Image.Image) -> bool:
-    """Whether an EXIF tag turns or mirrors the stored pixels."""
-    return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def upright(image: Image.Image) -> Image.Image:
-    return ImageOps.exif_transpose(image) if is_turned(image) else image
+    # Pillow's `exif_transpose` also rewrites the other tags, and fails on some cameras' own.
+    image.load()  # a TIFF turns itself here and drops the tag
+    turn = _turn(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def examine_image(content: bytes, where: object) -> tuple[Size, bool]:
+    """Test quickly that a file is whole. Returns its upright size and whether a tag turns it."""
+    with open_image(content, where) as image:
+        size = image.size
+        if image.format == "PNG" and not any(mark in content for mark in _PNG_TAGS):
+            image.verify()
+            return size, False
+        turn = _turn(image)
+        if image.format not in ("JPEG", "MPO"):
+            height, width, _ = as_picture(image, where).shape
+            return (width, height), turn is not None
+        image.draft("L", (1, 1))
+        image.load()
+        return size[::-1] if turn in _SIDEWAYS else size, turn is not None
 
 
 def read_image(path: Path) -> Picture:

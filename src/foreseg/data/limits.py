@@ -4,6 +4,10 @@ from foreseg.errors import ForesegError
 
 MAX_PIXELS = 250_000_000
 MAX_CLASSES = 10_000
+MAX_SHAPES = 20_000
+"""In one image."""
+MAX_OUTLINE = 10_000_000
+"""The length of one shape's outline in pixels."""
 MAX_FILE_BYTES = 2 * 1024**3
 MAX_TABLE_BYTES = 4 * 1024**2
 """For class lists and YAML files."""

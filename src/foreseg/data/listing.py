@@ -4,22 +4,32 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from foreseg.data.images import Size
+from foreseg.data.masks import Raster
 from foreseg.data.names import Legend
+from foreseg.data.sample import Picture
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """An image and its labels, neither of them opened yet."""
+
     name: str
     split: str
-    image: Path
-    mask: Path
+    """"train", "val", "test", or empty if the data does not say."""
+    image: Path | Callable[[], Picture]
+    read_labels: Callable[[Size], Raster]
+    """Given the size of the upright image, returns values of that size."""
+    legend: Legend
+    where: str
+    """How messages refer to the labels."""
+    inputs: tuple[object, ...] | None
+    """The paths and plain values that the labels follow from, or `None` if they are unknown."""
 
 
 @dataclass(frozen=True)
 class Listing:
     layout: str
-    legend: Legend
     entries: list[Entry]
-
-
-Reader = Callable[[Path], Listing | None]
+    fixed_splits: bool = False
+    """Whether the splits are a benchmark's, whose val images are never to be trained on."""

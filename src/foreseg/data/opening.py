@@ -1,64 +1,148 @@
-"""From what the user names to checked samples."""
+"""From what the user names to checked splits."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
-import numpy as np
-
-from foreseg.cache import digest
-from foreseg.data.disk import read_bytes
-from foreseg.data.images import open_image, read_image
-from foreseg.data.listing import Entry
-from foreseg.data.readers import read_listing
-from foreseg.data.sample import IGNORE, Mask, Sample, Split
+from foreseg.console import say
+from foreseg.data.classes import check_balance
+from foreseg.data.description import Description
+from foreseg.data.findings import Findings, counted, some
+from foreseg.data.holdout import hold_out
+from foreseg.data.labelling import Checked, Labeller
+from foreseg.data.listing import Entry, Listing
+from foreseg.data.readers import list_folder
+from foreseg.data.readers.folder import open_folder
+from foreseg.data.readers.python import Pairs, list_pairs
+from foreseg.data.sample import Sample, Split
+from foreseg.data.survey import remembering
 from foreseg.errors import ForesegError
-from foreseg.threads import map_ahead
-
-
-class Pairs(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Any: ...
-
 
 Data: TypeAlias = str | os.PathLike[str] | Split | Pairs
+"""A folder, a YAML or COCO file, a `Split`, or an indexable data set of (image, mask) pairs."""
+
+_TOO_FEW_TO_DIVIDE = 3
 
 
-def _read_mask(path: Path) -> Mask:
-    with open_image(read_bytes(path), path) as image:
-        mask = np.asarray(image).astype(np.int16)
-    mask[mask == 255] = IGNORE
-    return mask
+@dataclass
+class Inspection:
+    """All that was learned about some data. Samples with a problem are left out."""
 
+    source: str
+    layout: str = "unknown"
+    classes: tuple[str, ...] = ()
+    checked: list[Checked] = field(default_factory=list)
+    splits: dict[str, tuple[Sample, ...]] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
 
-def _sample(entry: Entry) -> Sample:
-    mask = _read_mask(entry.mask)
-    flat = mask.ravel().astype(np.int64)
-    flat[flat == IGNORE] = 255
-    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
-    values = np.unique(flat[starts]).tolist()
-    labels = [(value, IGNORE if value == 255 else value) for value in values]
-    return Sample(
-        entry.name,
-        partial(read_image, entry.image),
-        partial(_read_mask, entry.mask),
-        frozenset(values) - {0, 255},
-        digest(read_bytes(entry.image)),
-        digest(digest(mask.shape, flat[starts].tobytes(), starts.tobytes()), labels),
-    )
+    def pixels(self) -> Counter[int]:
+        total: Counter[int] = Counter()
+        for item in self.checked:
+            total.update(item.pixels)
+        return total
 
 
 def open_split(
-    data: Data, split: Literal["train", "val"], *, names: Sequence[str] | None = None
+    data: Data, split: Literal["train", "val", "all"], *, names: Sequence[str] | None = None
 ) -> Split:
+    """One split of `data`, once all of it has passed every check.
+
+    "all" is train and val together. `names` serves only masks that carry no class names: a single
+    name is the class of a binary mask, and several are the ids from 1 up.
+    """
     if isinstance(data, Split):
         return data
-    assert isinstance(data, str | os.PathLike)
-    listing = read_listing(Path(data))
-    entries = sorted((e for e in listing.entries if e.split == split), key=lambda e: e.name)
-    if not entries:
-        raise ForesegError(f"{data} has no {split} split.")
-    samples = tuple(map_ahead(_sample, entries))
-    return Split(tuple(listing.legend.ids.values()), samples, listing.layout, str(data))
+    found = inspect(data, names, divide=split != "all")
+    for note in found.findings.notes():
+        _say_once(found.source, note)
+    found.findings.raise_problems(found.source)
+    if not found.splits[split]:
+        raise ForesegError(
+            f"{found.source} has no train split: its val images are for scoring only. Add the "
+            "training images next to them."
+        )
+    return Split(found.classes, found.splits[split], found.layout, found.source)
+
+
+@cache
+def _say_once(source: str, note: str) -> None:
+    """A command opens the same data for training and again for scoring."""
+    say(note)
+
+
+def inspect(
+    data: str | os.PathLike[str] | Pairs, names: Sequence[str] | None, *, divide: bool = True
+) -> Inspection:
+    """Read and check all of `data`, gathering its problems rather than raising them."""
+    is_path = isinstance(data, str | os.PathLike)
+    found = Inspection(str(data) if is_path else f"The {type(data).__name__} given as data")
+    findings = found.findings
+    with findings.collecting(), remembering(found.source) as memory:
+        if isinstance(data, str | os.PathLike):
+            folder = open_folder(Path(data), findings)
+            description, listing = folder.description, list_folder(folder)
+        else:
+            description, listing = Description(), list_pairs(data)
+        found.layout = listing.layout
+        labeller = Labeller(description, names or (), found.source, memory, findings)
+        found.classes, found.checked = labeller.label(_in_use(listing, findings))
+        for item in found.checked:
+            for text, share in item.remarks.items():
+                findings.remark(text, item.sample.name, share)
+        everything = {"all": tuple(item.sample for item in found.checked)}
+        found.splits = _divide(found, listing, description.hold_out) if divide else everything
+        if not findings.problems:
+            check_balance(found.pixels(), found.classes, found.source, findings)
+    return found
+
+
+def _in_use(listing: Listing, findings: Findings) -> list[Entry]:
+    entries = [entry for entry in listing.entries if entry.split != "test"] or listing.entries
+    if unused := len(listing.entries) - len(entries):
+        findings.assumptions.append(f"The test split ({counted(unused, 'image')}) is not used.")
+    return entries
+
+
+def _divide(found: Inspection, listing: Listing, share: float) -> dict[str, tuple[Sample, ...]]:
+    train = tuple(item.sample for item in found.checked if item.split != "val")
+    val = tuple(item.sample for item in found.checked if item.split == "val")
+    declared = {entry.split for entry in listing.entries}
+    notes = found.findings.assumptions
+    if declared in ({"val"}, {"test"}) and not listing.fixed_splits and share < 1:
+        notes.append(f"The only split is {min(declared)}, so the data is treated as unsplit.")
+        train, val = _hold_out_val(train + val, share, notes)
+    elif "val" not in declared:
+        train, val = _hold_out_val(train, share, notes)
+    else:
+        trained_on = {sample.image_digest for sample in train}
+        if twice := [sample.name for sample in val if sample.image_digest in trained_on]:
+            notes.append(
+                f"Warning: val images that are in train too flatter scores: {some(twice)}."
+            )
+    return {"train": train, "val": val}
+
+
+def _hold_out_val(
+    samples: tuple[Sample, ...], share: float, notes: list[str]
+) -> tuple[tuple[Sample, ...], tuple[Sample, ...]]:
+    if share == 1 or not samples:
+        return (), samples
+    kept, held = hold_out(samples, share)
+    learnable = frozenset().union(*(sample.present for sample in kept))
+    held = tuple(sample for sample in held if sample.present <= learnable)
+    if len(samples) <= _TOO_FEW_TO_DIVIDE or not held:
+        notes.append(
+            f"There is no val split, and none of {counted(len(samples), 'image')} can be held out. "
+            "Scores are measured on the training images, which flatters them."
+        )
+        return samples, samples
+    notes.append(
+        f"There is no val split, so {len(held):,} of {len(samples):,} images are held out for "
+        "scoring, chosen by name and the same every time."
+    )
+    names = {sample.name for sample in held}
+    return tuple(sample for sample in samples if sample.name not in names), held

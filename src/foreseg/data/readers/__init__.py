@@ -1,55 +1,64 @@
-"""One reader for each format."""
+"""One reader for each format. It lists a folder's entries, or returns `None` for another format."""
 
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable
 
-from foreseg.data.disk import read_lines
-from foreseg.data.images import find_images
-from foreseg.data.listing import Entry, Listing
-from foreseg.data.names import Legend
+from foreseg.data.description import DESCRIPTION_FILE
+from foreseg.data.findings import counted
+from foreseg.data.listing import Listing
+from foreseg.data.readers import ade20k, cityscapes, coco, labelme, mask_folders, voc, yolo
+from foreseg.data.readers.folder import Folder
 from foreseg.errors import ForesegError
 
-VOC = (
-    "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse "
-    "motorbike person pottedplant sheep sofa train tvmonitor"
-)
+# The most particular come first: an ADE20K folder is also a folder of images and masks.
+_READERS: dict[str, Callable[[Folder], Listing | None]] = {
+    "cityscapes": cityscapes.read,
+    "ade20k": ade20k.read,
+    "voc": voc.read,
+    "cvat": voc.read,
+    "labelme": labelme.read,
+    "coco": coco.read,
+    "yolo": yolo.read,
+    "folders": mask_folders.read,
+    "roboflow": mask_folders.read,
+}
 
 
-def _pairs(root: Path, masks: str, folders: dict[str, str]) -> list[Entry]:
-    return [
-        Entry(image.stem, split, image, root / masks / folder / f"{image.stem}.png")
-        for split, folder in folders.items()
-        if (root / "images" / folder).is_dir()
-        for image in find_images(root / "images" / folder)
-    ]
+def list_folder(folder: Folder) -> Listing:
+    layout = "coco" if folder.chosen else folder.description.layout
+    if layout and layout not in _READERS:
+        raise ForesegError(f"`layout: {layout}` is not one of {', '.join(_READERS)}.")
+    for read in [_READERS[layout]] if layout else dict.fromkeys(_READERS.values()):
+        if listing := read(folder):
+            _check_names(listing, folder)
+            if not layout and listing.layout in ("labelme", "coco"):
+                _mention_masks(folder)
+            return listing
+    archives = [file.name for file in folder.with_suffix(".zip", ".tar", ".tgz", ".gz", ".7z")]
+    raise ForesegError(
+        f"{folder.chosen or folder.root}: found {counted(len(folder.images), 'image')} but no "
+        f"labels in {f'the {layout} layout' if layout else 'a known layout'}. "
+        + (f"Unpack {archives[0]} first. " if archives else "")
+        + "Give the folder that holds both images and labels: images/ and masks/ with a "
+        "classes.txt, or an export in the VOC, ADE20K, Cityscapes, COCO, LabelMe, CVAT, Roboflow "
+        "or YOLO format."
+    )
 
 
-def read_listing(folder: Path) -> Listing:
-    for inner in ("", "VOC2012", "VOCdevkit/VOC2012", "ADEChallengeData2016"):
-        root = folder / inner
-        if (root / "JPEGImages").is_dir():
-            lists = root / "ImageSets" / "Segmentation"
-            aug = (lists / "train_aug.txt").exists()
-            parts = {
-                "train": ("train_aug", "SegmentationClassAug") if aug else ("train", ""),
-                "val": ("val", ""),
-            }
-            entries = [
-                Entry(
-                    name,
-                    split,
-                    root / "JPEGImages" / f"{name}.jpg",
-                    root / (masks or "SegmentationClass") / f"{name}.png",
-                )
-                for split, (file, masks) in parts.items()
-                for _, name in read_lines(lists / f"{file}.txt")
-            ]
-            return Listing("voc", Legend.in_order("VOC", VOC.split()), entries)
-        if (table := root / "objectInfo150.txt").exists():
-            names = [x.split("\t")[-1].split(",")[0].strip() for _, x in read_lines(table)[1:]]
-            entries = _pairs(root, "annotations", {"train": "training", "val": "validation"})
-            return Listing("ade20k", Legend.in_order(table, ["background", *names]), entries)
-        if (table := root / "classes.txt").exists():
-            legend = Legend.in_order(table, (line for _, line in read_lines(table)))
-            entries = _pairs(root, "masks", {"train": "train", "val": "val"})
-            return Listing("folders", legend, entries)
-    raise ForesegError(f"{folder} does not exist or holds no layout that foreseg reads.")
+def _mention_masks(folder: Folder) -> None:
+    if any(folder.place(file).role == "masks" for file in folder.images):
+        folder.findings.assumptions.append(
+            "The JSON labels are read, and not the mask files. `layout: folders` in "
+            f"{DESCRIPTION_FILE} chooses the masks."
+        )
+
+
+def _check_names(listing: Listing, folder: Folder) -> None:
+    if not listing.entries and not folder.findings.problems:
+        raise ForesegError(f"{folder.root}: has the {listing.layout} layout but no labelled image.")
+    times = Counter((entry.split, entry.name) for entry in listing.entries)
+    for entry in listing.entries:
+        if times[entry.split, entry.name] > 1:
+            folder.findings.problems.append(
+                f"{entry.where}: is one of several sets of labels for {entry.name}. Keep one."
+            )

@@ -1,0 +1,108 @@
+"""The files in which people and tools list their classes."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from foreseg.data.disk import read_lines
+from foreseg.data.limits import MAX_TABLE_BYTES
+from foreseg.data.names import VOID_NAME, Legend, class_key, colour_code
+from foreseg.errors import ForesegError
+
+CLASS_LISTS = (
+    "classes.txt",
+    "classes.txt.txt",  # what Windows makes of "classes.txt" while it hides extensions
+    "classes.csv",
+    "_classes.csv",
+    "class_dict.csv",
+    "class_names.txt",
+    "label_names.txt",
+    "labelmap.txt",
+    "labels.txt",
+)
+
+_HEADINGS = {
+    "name": r"(class|label|category)?[ _]?names?|class|label|category",
+    "id": r"(class|label|pixel)?[ _]?(id|idx|index|value)",
+    "red": "r|red",
+    "green": "g|green",
+    "blue": "b|blue",
+}
+_NUMBERED = re.compile(r"(-?\d{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")
+_CVAT = re.compile(r"(.+?):\s*(\d+),\s*(\d+),\s*(\d+)\s*(?::.*)?")
+
+Lines = list[tuple[int, str]]
+
+
+def read_class_list(path: Path) -> Legend:
+    """Bare names, numbered names, CVAT's label map, or a table with headings."""
+    lines = read_lines(path, MAX_TABLE_BYTES)
+    if not lines:
+        raise ForesegError(f"{path}: lists no classes. Write one name a line, background first.")
+    if table := _read_table(path, lines):
+        return table
+    if any(_CVAT.fullmatch(text) for _, text in lines):
+        return Legend.of(path, _read_label_map(path, lines))
+    texts = [text for _, text in lines]
+    numbered = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
+    if len(numbered) == len(texts):
+        return Legend.of(path, ((int(match[1]), match[2]) for match in numbered))
+    if path.suffix.lower() == ".csv" and any(re.search("[,;\t]", text) for text in texts):
+        raise ForesegError(f"{path}: has no headings. Make its first line `id,name`.")
+    if len(texts) == 1:
+        texts = [name.strip() for name in texts[0].split(",")]
+    if texts[0] == VOID_NAME:  # LabelMe's list counts from -1
+        return Legend.of(path, enumerate(texts, start=-1))
+    return Legend.in_order(path, texts)
+
+
+def _read_label_map(path: Path, lines: Lines) -> Iterator[tuple[int, str]]:
+    for index, (number, text) in enumerate(lines):
+        match = _CVAT.fullmatch(text)
+        if not match or max(colour := [int(level) for level in match.groups()[1:]]) > 255:
+            raise ForesegError(f"{path}, line {number}: {text!r} is not `name:red,green,blue::`.")
+        yield index, match[1].strip()
+        yield colour_code(*colour), match[1].strip()
+
+
+def _read_table(path: Path, lines: Lines) -> Legend | None:
+    for start, (_, text) in enumerate(lines[:10], start=1):  # a title may come first
+        for delimiter in ",;\t":
+            columns = {
+                meaning: column
+                for column, cell in enumerate(_cells(text, delimiter))
+                for meaning, heading in _HEADINGS.items()
+                if re.fullmatch(heading, class_key(cell))
+            }
+            if "name" in columns and len(columns) > 1:
+                return Legend.of(path, _read_rows(path, lines[start:], delimiter, columns))
+    return None
+
+
+def _read_rows(
+    path: Path, lines: Lines, delimiter: str, columns: dict[str, int]
+) -> Iterator[tuple[int, str]]:
+    for number, text in lines:
+        if not any(cells := _cells(text, delimiter)):
+            continue
+        try:
+            row = {meaning: cells[column] for meaning, column in columns.items()}
+            if "id" in row:
+                yield _whole(row["id"]), row["name"]
+            if row.keys() & {"red", "green", "blue"}:
+                yield colour_code(*(_whole(row[c]) for c in ("red", "green", "blue"))), row["name"]
+        except (LookupError, ValueError) as error:
+            raise ForesegError(
+                f"{path}, line {number}: {text!r} does not fit the headings. An id is a whole "
+                "number, and red, green and blue run from 0 to 255."
+            ) from error
+
+
+def _cells(text: str, delimiter: str) -> list[str]:
+    rows = csv.reader([text[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(rows)]
+
+
+def _whole(text: str) -> int:
+    return int(re.sub(r"[.,]00?$", "", text))  # a spreadsheet may write 3 as 3.0

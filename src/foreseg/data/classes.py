@@ -1,0 +1,102 @@
+"""The final list of classes: the data's names after renaming, merging and ignoring."""
+
+from collections.abc import Iterable
+
+from foreseg.data.description import DESCRIPTION_FILE, Description, parse_colour
+from foreseg.data.findings import Findings, some
+from foreseg.data.limits import MAX_CLASSES
+from foreseg.data.names import (
+    BACKGROUND_NAME,
+    VOID_NAME,
+    class_key,
+    distinct,
+    is_background,
+    is_foreground,
+    is_unlabelled,
+    is_void,
+)
+from foreseg.data.sample import BACKGROUND, IGNORE
+from foreseg.errors import ForesegError
+
+
+def ignored_codes(description: Description, names: Iterable[str]) -> dict[str, int]:
+    """The entries under `ignore` that are ids or colours. A class name comes first."""
+    known = set(map(class_key, names))
+    codes = {
+        text: int(text) if text.isdecimal() else parse_colour(text)
+        for text in description.ignore
+        if class_key(text) not in known
+    }
+    return {text: code for text, code in codes.items() if code is not None}
+
+
+def number_classes(
+    names: list[str], description: Description, findings: Findings
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The classes in order, and the index among them, or `IGNORE`, of each of `names`."""
+    changes = _changes(names, description, findings)
+    final = {name: changes.get(class_key(name), name) for name in names}
+    classes = (BACKGROUND_NAME, *distinct(filter(is_foreground, final.values())))
+    if len(classes) > MAX_CLASSES:
+        raise ForesegError(f"{len(classes):,} classes are over the limit of {MAX_CLASSES:,}.")
+    indices = {class_key(name): index for index, name in enumerate(classes)}
+    # Next to a background class, "unlabelled" can only mean pixels that nobody has looked at.
+    has_background = any(map(is_background, final.values()))
+
+    def index(name: str) -> int:
+        if is_foreground(name):
+            return indices[class_key(name)]
+        void = is_void(name) or (is_unlabelled(name) and has_background)
+        if name != VOID_NAME and not is_background(name):
+            taken = "ignored in training and scoring" if void else "taken as background"
+            findings.assumptions.append(f"Pixels labelled {name!r} are {taken}.")
+        return IGNORE if void else BACKGROUND
+
+    return classes, {name: index(new) for name, new in final.items()}
+
+
+def _changes(names: list[str], description: Description, findings: Findings) -> dict[str, str]:
+    """The new name of each class that the description mentions, by `class_key`."""
+    known = {class_key(name) for name in [*names, BACKGROUND_NAME]}
+    codes = ignored_codes(description, names)
+    wanted = [
+        *description.rename.items(),
+        *((old, new) for new, olds in description.merge.items() for old in olds),
+        *((old, VOID_NAME) for old in description.ignore if old not in codes),
+    ]
+    for name in [*dict(wanted), *description.priority]:
+        if class_key(name) not in known:
+            findings.problems.append(
+                f"The data's YAML file mentions {name!r}, which is not one of its classes: "
+                f"{some(distinct(filter(is_foreground, names)), 30)}."
+            )
+    changes: dict[str, str] = {}
+    for old, new in wanted:
+        for name in filter(is_background, names) if is_background(old) else [old]:
+            if changes.setdefault(class_key(name), new) != new:
+                findings.problems.append(
+                    f"The data's YAML file changes {old!r} in two ways. Keep one."
+                )
+    return changes
+
+
+def check_balance(
+    pixels: dict[int, int], classes: tuple[str, ...], source: str, findings: Findings
+) -> None:
+    """Find data from which nothing, or nothing but "yes", can be learned."""
+    labelled = sorted(pixels.keys() - {BACKGROUND, IGNORE})
+    if not labelled:
+        findings.problems.append(
+            f"{source}: no pixel belongs to a class. The masks are empty, or the labels are only "
+            f"boxes, or {DESCRIPTION_FILE} ignores them all."
+        )
+    elif BACKGROUND not in pixels and (len(labelled) == 1 or _is_mostly_void(pixels)):
+        findings.assumptions.append(
+            "Warning: no pixel is background, so no negatives remain for "
+            f"{some(repr(classes[index]) for index in labelled)} outside what is labelled, and "
+            "false positives there cost nothing. Label the background rather than ignoring it."
+        )
+
+
+def _is_mostly_void(pixels: dict[int, int]) -> bool:
+    return pixels.get(IGNORE, 0) > 0.25 * sum(pixels.values())

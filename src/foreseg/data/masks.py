@@ -1,0 +1,139 @@
+"""Mask files and arrays, decoded to the values that they store with nothing lost or rounded."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from foreseg.data.disk import read_bytes
+from foreseg.data.edges import has_patch
+from foreseg.data.images import Size, as_channels, open_image, upright
+from foreseg.data.names import COLOUR
+from foreseg.errors import ForesegError
+
+Kind = Literal["ids", "palette", "colours", "binary", "drawn"]
+"""What the values are: ids, palette indices, colour codes, 0 and 1 for off and on, or ids that a
+reader painted and that therefore need no interpreting."""
+
+RESIZED = "An empty mask of another size is taken at its image's size"
+RIM = "A thin rim of blended edge pixels is ignored"
+
+_LOSSY = {"JPEG", "MPO", "AVIF", "HEIF"}
+
+
+@dataclass(frozen=True)
+class Raster:
+    values: NDArray[np.integer]
+    kind: Kind
+    palette: list[int] = field(default_factory=list)
+    """The colour code of each palette index."""
+    remarks: dict[str, float] = field(default_factory=dict)
+    """What was done to make the values, each with the share of pixels it touched, or 0."""
+
+    @property
+    def size(self) -> Size:
+        return self.values.shape[1], self.values.shape[0]
+
+
+def read_mask_file(path: Path, size: Size) -> Raster:
+    with open_image(read_bytes(path), path) as image:
+        if any(";16" in str(tile.args) for tile in image.tile) and image.mode.startswith("RGB"):
+            raise ForesegError(
+                f"{path}: has 16 bits in each of several channels, which cannot be read "
+                "exactly. Save it with one channel."
+            )
+        return fit(as_raster(image, path), size, path)
+
+
+def fit(raster: Raster, size: Size, where: object) -> Raster:
+    """`raster` if it has the image's size. An empty one of any size is plainly meant to."""
+    if raster.size != size and np.isin(raster.values, (0, COLOUR)).all():
+        values = np.full(size[::-1], raster.values[0, 0])
+        return Raster(values, raster.kind, raster.palette, {RESIZED: 0.0})
+    check_same_size(raster.size, size, where)
+    return raster
+
+
+def check_same_size(labelled: Size, size: Size, where: object) -> None:
+    if labelled != size:
+        advice = (
+            "Width and height are swapped, so the labels probably disregard the photo's EXIF "
+            "rotation, or the photo has lost it. Turn one to match the other."
+            if labelled == size[::-1]
+            else "Export them at the image's size, or resize masks by nearest neighbour."
+        )
+        raise ForesegError(
+            f"{where}: the labels are {labelled[0]}×{labelled[1]} but the image is "
+            f"{size[0]}×{size[1]}. {advice}"
+        )
+
+
+def as_raster(mask: Any, where: object) -> Raster:
+    """The values in a Pillow image, an array or a tensor."""
+    if isinstance(mask, Image.Image):
+        if mask.format in _LOSSY:
+            return _threshold(np.asarray(upright(mask).convert("RGB")), where)
+        mask = upright(mask)
+        if mask.mode == "P":
+            levels = bytes(mask.getpalette() or ()).ljust(768, b"\0")
+            palette = _pack(np.frombuffer(levels, np.uint8).reshape(256, 3))
+            return Raster(np.asarray(mask), "palette", palette.tolist())
+    pixels = as_channels(mask, where)
+    if pixels.dtype == bool and pixels.shape[2] == 1:
+        return Raster((pixels[..., 0] != 0).astype(np.uint8), "binary")
+    pixels = _without_alpha(_as_integers(pixels, where))
+    if pixels.shape[2] == 1:
+        return Raster(pixels[..., 0], "ids")
+    if pixels.min() < 0 or pixels.max() > 255:
+        raise ForesegError(f"{where}: has colours outside 0 to 255. Give ids in one channel.")
+    return Raster(_pack(pixels), "colours")
+
+
+def _pack(colours: NDArray[np.integer]) -> NDArray[np.int64]:
+    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
+    return (red << 16 | green << 8 | blue).astype(np.int64) | COLOUR
+
+
+def _as_integers(pixels: NDArray[Any], where: object) -> NDArray[np.integer]:
+    if pixels.dtype.kind in "ui" and pixels.itemsize <= 2:
+        return pixels
+    if not ((np.abs(pixels) < 2**31) & (pixels == np.rint(pixels))).all():
+        raise ForesegError(
+            f"{where}: holds values that are not whole numbers of a class id's size. Give the ids "
+            "as they are, not scaled to 0..1, and resize masks by nearest neighbour."
+        )
+    return pixels.astype(np.int32)
+
+
+def _without_alpha(pixels: NDArray[np.integer]) -> NDArray[np.integer]:
+    """What is transparent is 0. Black paint on a clear layer is told by its alpha alone."""
+    if pixels.shape[2] in (1, 3):
+        return pixels
+    colour, alpha = pixels[..., :-1], pixels[..., -1:]
+    if alpha.min() == alpha.max():
+        return colour if alpha.any() or colour.min() < 255 else alpha
+    paint = colour[alpha[..., 0] > 0]
+    if not paint.any():
+        return alpha
+    is_soft_brush = alpha.min() == 0 and (paint == paint[0]).all()
+    return colour * (alpha > (alpha.max() // 2 if is_soft_brush else 0))
+
+
+def _threshold(colours: NDArray[np.uint8], where: object) -> Raster:
+    """Recover a mask of black and one other colour from lossy compression."""
+    level = colours.max(axis=2)
+    on = level > level.max() // 2
+    paint = np.median(colours[on], axis=0) if on.any() else np.full(3, 255)
+    error = np.abs(colours - on[..., None] * paint.astype(np.int16)).max(axis=2) / paint.max()
+    # Compression ripples along edges. A patch that is off throughout was a third value.
+    if paint.max() < 32 or has_patch(error > 0.06, 7) or has_patch(error > 0.3, 4):
+        raise ForesegError(
+            f"{where}: is a JPEG or other lossy file, whose compression has mixed its class "
+            f"values into {len(np.unique(_pack(colours))):,} different ones. Export the masks "
+            "again as PNG; converting this file will not bring them back."
+        )
+    remarks = {"A two-valued JPEG mask is thresholded halfway; PNG would be exact": 0.0}
+    return Raster(on.astype(np.uint8), "binary", remarks=remarks)

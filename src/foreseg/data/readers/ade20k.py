@@ -1,0 +1,40 @@
+"""The ADE20K scene parsing benchmark, ADEChallengeData2016."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from foreseg.data.disk import read_lines
+from foreseg.data.limits import MAX_TABLE_BYTES
+from foreseg.data.listing import Listing
+from foreseg.data.names import BACKGROUND_NAME, Legend
+from foreseg.data.readers.folder import Folder
+from foreseg.data.readers.mask_folders import pair_masks
+
+
+def read(folder: Folder) -> Listing | None:
+    tables = folder.named("objectinfo150.txt")
+    if not tables:
+        return None
+    root = tables[0].parent
+    legend = folder.described or _read_legend(tables[0])
+    images, masks = (
+        [file for file in folder.images if file.parts[: len(start)] == start]
+        for start in ((root / "images").parts, (root / "annotations").parts)
+    )
+    if not masks:
+        return None
+    entries = pair_masks(replace(folder, root=root), images, masks, lambda _: legend)
+    return Listing("ade20k", list(entries), fixed_splits=True)
+
+
+def _read_legend(table: Path) -> Legend:
+    """A class goes by its first synonym, or by all of them where two classes share the first.
+
+    Label 0, "other objects", is the background. The scoring protocol decides whether it counts.
+    """
+    synonyms = [line.split("\t")[-1].strip() for _, line in read_lines(table, MAX_TABLE_BYTES)[1:]]
+    firsts = [text.replace(";", ",").split(",")[0].strip() for text in synonyms]
+    times = Counter(firsts)
+    names = [a if times[a] == 1 else b for a, b in zip(firsts, synonyms, strict=True)]
+    return Legend.in_order(table, [BACKGROUND_NAME, *names])

@@ -1,0 +1,161 @@
+"""LabelMe: a JSON file of shapes for each image, drawn in order as LabelMe's converter does."""
+
+import base64
+import math
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageDraw
+from pydantic import BaseModel, Field
+
+from foreseg.data.description import Name
+from foreseg.data.disk import mentions
+from foreseg.data.documents import read_json, validated
+from foreseg.data.images import Size, as_picture, open_image
+from foreseg.data.listing import Entry, Listing
+from foreseg.data.masks import Raster, check_same_size
+from foreseg.data.readers.folder import Folder
+from foreseg.data.readers.pairing import apply_split_lists, without_labels
+from foreseg.data.readers.shapes import Painter, Region, Shape, checked_points
+from foreseg.data.sample import Picture
+from foreseg.errors import ForesegError
+
+_LINE_WIDTH = 10
+_POINT_RADIUS = 5
+
+
+class _Shape(BaseModel):
+    label: Name
+    points: list[tuple[float, float]]
+    shape_type: (
+        Literal[
+            "polygon",
+            "rectangle",
+            "oriented_rectangle",
+            "rotation",
+            "circle",
+            "line",
+            "linestrip",
+            "point",
+            "points",
+            "mask",
+        ]
+        | None
+    ) = None
+    mask: str | None = None
+
+
+class _Document(BaseModel):
+    shapes: list[_Shape]
+    image_path: str = Field(alias="imagePath")
+    image_data: str | None = Field(None, alias="imageData")
+    width: int | None = Field(None, alias="imageWidth")
+    height: int | None = Field(None, alias="imageHeight")
+
+
+def _open(file: Path) -> _Document:
+    return validated(_Document, read_json(file), file)
+
+
+def read(folder: Folder) -> Listing | None:
+    files = folder.with_suffix(".json")
+    if not any(_is_labelme(file) for file in files):
+        return None
+    folder.refuse_described("LabelMe")
+    names: set[str] = set()
+    images: dict[Path, Path | None] = {}
+    labelled = set()
+    stems = {file.with_suffix(""): file for file in folder.images}
+    for file in files:
+        beside = stems.get(file.with_suffix(""))
+        if not beside and not _is_labelme(file):
+            continue
+        labelled.add(beside)
+        with folder.findings.collecting():
+            document = _open(file)
+            names.update(shape.label for shape in document.shapes)
+            images[file] = _find_image(folder, file, document, beside)
+    painter = Painter(folder.root, sorted(names), folder.description.priority)
+    entries = [_entry(folder, painter, file, image) for file, image in images.items()]
+    labelled.update(images.values())
+    for image in folder.images:
+        if image not in labelled and folder.place(image).role != "masks":
+            entries += without_labels(folder, image, default="skip")
+    return Listing("labelme", apply_split_lists(folder, entries))
+
+
+def _is_labelme(file: Path) -> bool:
+    return mentions(file, b'"shapes":', b'"imagePath"')
+
+
+def _find_image(
+    folder: Folder, file: Path, document: _Document, beside: Path | None
+) -> Path | None:
+    """The image file, or `None` if it is embedded. Renaming a pair leaves `imagePath` stale."""
+    if beside and not document.image_path.startswith(beside.stem + "."):
+        return beside
+    image = folder.find_image(document.image_path, file, folder.place(file).split) or beside
+    if image is None and not document.image_data:
+        raise ForesegError(f"{file}: its image {document.image_path} is not in {folder.root}.")
+    return image
+
+
+def _entry(folder: Folder, painter: Painter, file: Path, image: Path | None) -> Entry:
+    split, _, name = folder.place(image or file)
+    return Entry(
+        name,
+        split or folder.place(file).split,
+        image or partial(_read_embedded, file),
+        partial(_draw, painter, file),
+        painter.legend,
+        str(file),
+        (file, *painter.inputs),
+    )
+
+
+def _read_embedded(file: Path) -> Picture:
+    return _decode(_open(file).image_data, f"{file}, imageData")
+
+
+def _decode(text: str | None, where: str) -> Picture:
+    try:
+        content = base64.b64decode(text or "")
+    except ValueError as error:
+        raise ForesegError(f"{where}: is truncated or damaged. Save it again.") from error
+    with open_image(content, where) as image:
+        return as_picture(image, where)
+
+
+def _draw(painter: Painter, file: Path, size: Size) -> Raster:
+    document = _open(file)
+    if document.width and document.height:
+        check_same_size((document.width, document.height), size, file)
+    shapes = [Shape(each.label, partial(_region, each, size, file)) for each in document.shapes]
+    return painter.paint(shapes, size, file)
+
+
+def _region(shape: _Shape, size: Size, file: Path) -> Region:
+    points = checked_points(shape.points, size, file)
+    canvas = Image.new("L", size)
+    pen = ImageDraw.Draw(canvas)
+    match shape.shape_type, len(points):
+        case "point" | "points", _:
+            for point in shape.points:
+                pen.circle(point, _POINT_RADIUS, fill=1)
+        case _, 0 | 1:
+            pass
+        case "circle", _:
+            pen.circle(shape.points[0], math.dist(*shape.points[:2]), fill=1)
+        case "rectangle", _:
+            pen.rectangle([*points.min(axis=0), *points.max(axis=0)], fill=1)
+        case "line" | "linestrip", _:
+            pen.line(shape.points, fill=1, width=_LINE_WIDTH)
+        case "mask", _:
+            patch = _decode(shape.mask, f"{file}, the mask of {shape.label!r}").any(axis=2)
+            left, top = points.min(axis=0).astype(int).tolist()
+            canvas.paste(Image.fromarray(patch), (left, top))
+        case _, count if count >= 3:
+            pen.polygon(shape.points, fill=1, outline=1)
+    return np.asarray(canvas) > 0

@@ -1,0 +1,126 @@
+"""Matching images with label files by name, and with the lists that divide them into splits."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from foreseg.data.description import DESCRIPTION_FILE
+from foreseg.data.disk import read_lines
+from foreseg.data.findings import some
+from foreseg.data.images import Size, is_image
+from foreseg.data.listing import Entry
+from foreseg.data.masks import Raster, read_mask_file
+from foreseg.data.names import BACKGROUND_NAME, Legend, class_key
+from foreseg.data.readers.folder import Folder, grouped, split_in
+
+ALL_BACKGROUND = "An image without labels is taken as all background"
+SKIPPED = "An image without labels is left out"
+
+_ALL_ZERO = Legend(names=((0, BACKGROUND_NAME),))
+_SPLIT_LISTS = [
+    f"{prefix}{split}.txt"
+    for prefix in ("", "autosplit_")
+    for split in ("train", "val", "valid", "validation", "test")
+]
+
+
+def mask_entry(name: str, split: str, image: Path, mask: Path, legend: Legend) -> Entry:
+    return Entry(name, split, image, partial(read_mask_file, mask), legend, str(mask), (mask,))
+
+
+def pair(
+    folder: Folder,
+    images: list[Path],
+    labels: list[Path],
+    image_names: Callable[[str], Iterable[str]] = lambda name: [name],
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Each image with its label files. `image_names` says what a label's image may be called."""
+    by_name = grouped((class_key(folder.place(image).name), image) for image in images)
+    matched: dict[Path, list[Path]] = {image: [] for image in images}
+    for label in labels:
+        split, _, name = folder.place(label)
+        for key in map(class_key, image_names(name)):
+            namesakes = by_name.get(key, [])
+            found = [i for i in namesakes if not split or folder.place(i).split in (split, "")]
+            if found:
+                break
+        if len(found) == 1:
+            matched[found[0]].append(label)
+        elif found:
+            folder.findings.problems.append(f"{label}: could belong to {some(found)}. Keep one.")
+            for image in found:
+                matched.pop(image, None)
+        elif split != "test":
+            folder.findings.problems.append(
+                f"{label}: has no image of the same name. Add the image, or remove this file."
+            )
+    return iter(matched.items())
+
+
+def without_labels(folder: Folder, image: Path, default: str = "") -> list[Entry]:
+    """What becomes of an image that has no label file: the user's choice, or the format's."""
+    split, _, name = folder.place(image)
+    choice = "skip" if split == "test" else folder.description.without_labels or default
+    if choice == "background":
+        folder.findings.remark(ALL_BACKGROUND, name)
+        return [Entry(name, split, image, _blank, _ALL_ZERO, str(image), ())]
+    if choice == "skip":
+        folder.findings.remark(SKIPPED, name)
+    else:
+        folder.findings.problems.append(
+            f"{image}: has no mask of the same name. Add one, or put `without_labels: skip` or "
+            f"`without_labels: background` in {DESCRIPTION_FILE}."
+        )
+    return []
+
+
+def _blank(size: Size) -> Raster:
+    return Raster(np.zeros(size[::-1], np.uint8), "drawn")
+
+
+def read_split_list(folder: Folder, path: Path, known: Callable[[str], bool]) -> list[str]:
+    """The `class_key` of each image in a list of names or paths, if it is `known`."""
+    keys = []
+    for number, line in read_lines(path):
+        key = next(filter(known, _readings(line)), None)
+        if key is not None:
+            keys.append(key)
+        else:
+            folder.findings.problems.append(
+                f"{path}, line {number}: no image with labels is called {line!r}. "
+                + ("A list holds names, not positions." if line.isdecimal() else "Add or drop it.")
+            )
+    return list(dict.fromkeys(keys))
+
+
+def _readings(line: str) -> Iterator[str]:
+    for text in (line, line.split()[0]):  # some lists give the mask's path after the image's
+        yield class_key(text)
+        path = PureWindowsPath(text.strip('"'))
+        parts = [*path.parts[:-1], path.stem if is_image(Path(path.name)) else path.name]
+        yield from (class_key("/".join(parts[start:])) for start in range(len(parts)))
+
+
+def apply_split_lists(folder: Folder, entries: list[Entry]) -> list[Entry]:
+    """Divide entries by train.txt and val.txt, unless their folders already do."""
+    lists = [file for file in folder.named(*_SPLIT_LISTS) if split_in(file.stem) != "test"]
+    if not lists or any(entry.split for entry in entries):
+        return entries
+    by_key = {class_key(entry.name): entry for entry in entries}
+    listed = [
+        replace(by_key[key], split=split_in(file.stem))
+        for file in lists
+        for key in read_split_list(folder, file, by_key.__contains__)
+    ]
+    names = {entry.name for entry in listed}
+    others = [entry for entry in entries if entry.name not in names]
+    if all(entry.split == "val" for entry in listed):
+        return listed + others
+    for entry in others:
+        folder.findings.remark(
+            "An image in neither the train nor the val list is left out", entry.name
+        )
+    return listed

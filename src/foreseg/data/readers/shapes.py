@@ -1,0 +1,109 @@
+"""Painting regions that may overlap into one mask."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
+
+from foreseg.cache import digest
+from foreseg.data.images import Size
+from foreseg.data.limits import MAX_OUTLINE, MAX_SHAPES
+from foreseg.data.masks import Raster
+from foreseg.data.names import BACKGROUND_NAME, VOID_NAME, Legend, class_key, distinct
+from foreseg.data.sample import BACKGROUND, IGNORE
+from foreseg.errors import ForesegError
+
+Region = NDArray[np.bool_]
+OVERLAP = "Where classes overlap, the one on top is kept"
+
+
+class Shape(NamedTuple):
+    name: str
+    """Its class. `VOID_NAME` marks pixels whose class is not known."""
+    draw: Callable[[], Region]
+    area: float = 0
+    """Smaller shapes lie on top. Shapes of equal area lie in the order given."""
+    remark: str = ""
+
+
+class Painter:
+    """Gives the classes of a format without masks their ids, and paints shapes with them."""
+
+    def __init__(self, source: object, names: Iterable[str], priority: Sequence[str]) -> None:
+        names = distinct([VOID_NAME, BACKGROUND_NAME, *names])
+        self.legend = Legend.of(source, enumerate(names, start=IGNORE))
+        self.inputs = (digest(names, priority),)
+        self._ids = {class_key(name): code for code, name in self.legend.names}
+        self._ranks = {class_key(name): rank for rank, name in enumerate(priority[::-1], start=1)}
+
+    def paint(self, shapes: list[Shape], size: Size, where: object) -> Raster:
+        if len(shapes) > MAX_SHAPES:
+            raise ForesegError(f"{where}: is over the limit of {MAX_SHAPES:,} shapes an image.")
+        values = np.full(size[::-1], BACKGROUND, np.int16)
+        overlap = np.zeros(values.shape, bool)
+        remarks = {}
+        for shape in sorted(shapes, key=self._depth):
+            code = self._ids[class_key(shape.name)]
+            region = shape.draw()
+            if shape.remark:
+                remarks[shape.remark] = 0.0
+            rows = np.flatnonzero(region.any(axis=1))
+            if not len(rows):
+                remarks["A shape covers no pixel and is left out"] = 0.0
+                continue
+            band = slice(rows[0], rows[-1] + 1)
+            if code > BACKGROUND:
+                overlap[band] |= region[band] & (values[band] > BACKGROUND) & (values[band] != code)
+            values[band][region[band]] = code
+        if overlap.any():
+            remarks[OVERLAP] = float(overlap.mean())
+        return Raster(values, "drawn", remarks=remarks)
+
+    def _depth(self, shape: Shape) -> tuple[int, float]:
+        return self._ranks.get(class_key(shape.name), 0), -shape.area
+
+
+def checked_points(coordinates: object, size: Size, where: object) -> NDArray[np.float64]:
+    """x, y pairs as (count, 2), if they lie near enough to the image to be drawn."""
+    numbers = np.asarray(coordinates, float).ravel()
+    if len(numbers) % 2:
+        raise ForesegError(f"{where}: a polygon has an odd number of coordinates.")
+    points = numbers.reshape(-1, 2)
+    if not (np.abs(points - np.divide(size, 2)) <= 2 * max(size)).all():
+        raise ForesegError(
+            f"{where}: a shape reaches far outside the {size[0]}×{size[1]} image. It may have "
+            "been drawn on a larger copy."
+        )
+    if np.abs(np.diff(points, axis=0)).sum() > MAX_OUTLINE:
+        raise ForesegError(
+            f"{where}: a shape's outline is over the limit of {MAX_OUTLINE:,} pixels."
+        )
+    return points
+
+
+def polygons(name: str, outlines: list[NDArray[np.float64]], size: Size) -> Shape:
+    """The pixels whose centres lie in any of `outlines`, by COCO's own rasteriser."""
+    drawable = [points.ravel().tolist() for points in outlines if len(points) >= 3]
+    if not drawable:
+        return Shape(name, lambda: np.zeros(size[::-1], bool))
+    return run_lengths(name, coco_mask.merge(coco_mask.frPyObjects(drawable, *size[::-1])))
+
+
+def run_lengths(name: str, code: Any) -> Shape:
+    return Shape(name, partial(decode_run_lengths, code), float(coco_mask.area(code)))
+
+
+def decode_run_lengths(code: Any) -> Region:
+    return coco_mask.decode(code).astype(bool)
+
+
+def box(left: float, top: float, width: float, height: float, size: Size, where: object) -> Shape:
+    """An object with no outline. Its pixels are not known to be background, so they are void."""
+    right, bottom = left + width, top + height
+    corners = checked_points([left, top, right, top, right, bottom, left, bottom], size, where)
+    return polygons(VOID_NAME, [corners], size)._replace(
+        area=np.inf, remark="An object has a box but no outline, so the box is ignored"
+    )

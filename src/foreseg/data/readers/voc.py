@@ -1,0 +1,148 @@
+"""PASCAL VOC's layout, which CVAT's mask export and LabelMe's converter also use."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from foreseg.data.listing import Entry, Listing
+from foreseg.data.names import BACKGROUND_NAME, VOID_NAME, Legend, class_key, colour_code
+from foreseg.data.readers.folder import Folder, grouped, split_in
+from foreseg.data.readers.pairing import SKIPPED, mask_entry, read_split_list
+from foreseg.errors import ForesegError
+
+_CLASSES = (
+    "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "
+    "person pottedplant sheep sofa train tvmonitor"
+)
+_AUGMENTED_LISTS = ("train_aug.txt", "trainaug.txt")
+_MASKS = ("SegmentationClassPNG", "SegmentationClass")
+_AUGMENTED_MASKS = "SegmentationClassAug"
+
+
+def read(folder: Folder) -> Listing | None:
+    roots = {
+        Path(*file.parts[:depth])
+        for file in {image.parent for image in folder.images}
+        for depth, part in enumerate(file.parts)
+        if part in (*_MASKS, _AUGMENTED_MASKS) and depth >= len(folder.root.parts)
+    }
+    if not roots:
+        return None
+    if len(roots) > 1 and (latest := {root for root in roots if root.name == "VOC2012"}):
+        folder.findings.assumptions.append("Of the VOC years here, only VOC2012 is read.")
+        roots = latest
+    kits = [_Kit(folder, root, alone=len(roots) == 1) for root in sorted(roots)]
+    for other in sorted({image.parent for image in folder.images}):
+        if not any(map(other.is_relative_to, roots)):
+            folder.findings.remark("A folder of pictures outside the VOC layout is left out", other)
+    entries = [entry for kit in kits for entry in kit.entries()]
+    if folder.named("labelmap.txt"):
+        return Listing("cvat", entries)
+    return Listing("voc", entries, fixed_splits=all(kit.legend is _PASCAL for kit in kits))
+
+
+def _colour(index: int) -> int:
+    """VOC deals the bits of an id out to red, green and blue in turn, highest bit first."""
+    return colour_code(
+        *(sum((index >> 3 * bit + c & 1) << 7 - bit for bit in range(3)) for c in range(3))
+    )
+
+
+_NAMES = dict(enumerate([BACKGROUND_NAME, *_CLASSES.split()])) | {255: VOID_NAME}
+_PASCAL = Legend.of(
+    "PASCAL VOC's class list", [*_NAMES.items(), *((_colour(i), n) for i, n in _NAMES.items())]
+)
+
+
+class _Kit:
+    """One folder with JPEGImages and SegmentationClass in it."""
+
+    def __init__(self, folder: Folder, root: Path, *, alone: bool) -> None:
+        self.folder, self.root = folder, root
+        self.split, _, prefix = ("", "", "_") if alone else folder.place(root / "_")
+        self.prefix = prefix.removesuffix("_")
+        self.images = self._files("JPEGImages")
+        self.masks = self._files(_MASKS[1]) | self._files(_MASKS[0])
+        self.augmented = self._files(_AUGMENTED_MASKS)
+        if not self.images:
+            raise ForesegError(
+                f"{root}: has masks but no images in JPEGImages. Copy them there, or in CVAT "
+                'export again with "Save images".'
+            )
+        self.legend = folder.legend_for(root / "_") or self._assume_legend()
+
+    def _files(self, name: str) -> dict[str, list[Path]]:
+        start = (self.root / name).parts
+        return grouped(
+            (class_key("/".join([*file.parts[len(start) : -1], file.stem])), file)
+            for file in self.folder.images
+            if file.parts[: len(start)] == start
+        )
+
+    def _assume_legend(self) -> Legend:
+        """People put their own classes in VOC's layout, so the layout alone proves nothing."""
+        if all(re.fullmatch(r"(20\d\d_)\d{6}", key) for key in self.masks | self.augmented):
+            return _PASCAL
+        if not re.fullmatch(r"voc(devkit|\d{4})?", self.root.absolute().name.lower()):
+            return Legend()
+        self.folder.findings.assumptions.append(
+            f"{self.root} has no classes.txt, so its classes are taken to be PASCAL VOC's."
+        )
+        return _PASCAL
+
+    def entries(self) -> Iterator[Entry]:
+        splits = self._splits()
+        for split, keys in splits.items():
+            first, second = self.masks, self.augmented
+            masks = first | second if split == "train" else second | first
+            for key in keys:
+                with self.folder.findings.collecting():
+                    yield self._entry(split, self.images.get(key, []), masks[key])
+        if self.legend is not _PASCAL:  # most of VOC's images are for its other tasks
+            for key in sorted(self.images.keys() - self.masks.keys() - self.augmented.keys()):
+                self.folder.findings.remark(SKIPPED, self.images[key][0])
+        for key in sorted(self.masks.keys() - set().union(*splits.values())):
+            self.folder.findings.remark("A mask in no split's list is left out", self.masks[key][0])
+
+    def _entry(self, split: str, images: list[Path], masks: list[Path]) -> Entry:
+        if not images:
+            raise ForesegError(f"{masks[0]}: has no image of the same name in JPEGImages.")
+        for files in (images, masks):
+            if len(files) > 1:
+                raise ForesegError(f"{files[0]}: has the same name as {files[1]}. Keep one.")
+        below = images[0].parts[len(self.root.parts) + 1 : -1]
+        name = unicodedata.normalize("NFC", self.prefix + "/".join([*below, images[0].stem]))
+        return mask_entry(name, self.split or split, images[0], masks[0], self.legend)
+
+    def _splits(self) -> dict[str, list[str]]:
+        labelled = self.masks | self.augmented
+        lists = {
+            split: file
+            for file in self.folder.with_suffix(".txt")
+            if file.parent == self.root / "ImageSets" / "Segmentation"
+            and (split := split_in(file.stem))
+            and file.stem.isalpha()
+        }
+        augmented = [f for f in self.folder.named(*_AUGMENTED_LISTS) if f.is_relative_to(self.root)]
+        if augmented and not self.augmented:
+            raise ForesegError(
+                f"{augmented[0]}: lists the SBD images, but {self.root / _AUGMENTED_MASKS} is "
+                "missing. `foreseg download voc DIR` lays out both."
+            )
+        if augmented:
+            lists["train"] = augmented[0]
+        if self.legend is _PASCAL:
+            lists.pop("test", None)  # its labels are not public
+        splits = {
+            split: read_split_list(self.folder, file, labelled.__contains__)
+            for split, file in lists.items()
+        }
+        if self.augmented and not augmented:
+            self.folder.findings.assumptions.append(
+                f"There is no train_aug.txt, so train is all of {_AUGMENTED_MASKS} outside val."
+            )
+            splits["train"] = sorted(labelled.keys() - set(splits.get("val", [])))
+        if "train" not in splits and (rest := labelled.keys() - set().union(*splits.values())):
+            splits[""] = sorted(rest)
+        return splits
