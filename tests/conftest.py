@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -21,3 +22,28 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no real data: set FORESEG_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A small, fully labelled data set in the plain layout."""
+    from foreseg.scenes import write_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder, train=16, val=6)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def first_model(scenes, tmp_path_factory):
+    """Gives a method's first model, of the old classes. Each is trained once."""
+    from tiny import OLD, tiny
+
+    import foreseg
+
+    @functools.cache
+    def trained(method):
+        out = tmp_path_factory.mktemp(method) / "model"
+        return foreseg.train(scenes, out, classes=OLD, **tiny(method))
+
+    return trained

@@ -14,7 +14,7 @@ C = TypeVar("C", bound=Callable[..., Any])
 T = TypeVar("T", bound=tuple[Tensor, ...])
 
 REPAYS_COMPILING = 2000 * 16 * 512**2
-"""Pixels in a step: at about 25 ms gained in an iteration, 2,000 of them repay 45 s of compiling."""
+"""Pixels in a step: 2,000 full-size iterations at about 25 ms less repay 45 s of compiling."""
 
 _fusing = ContextVar("fusing", default=False)
 

@@ -18,7 +18,7 @@ from foreseg import ranks
 from foreseg.augment import WHOLE, crop_images, crop_maps, draw_window
 from foreseg.data.sample import Sample
 from foreseg.resizing import resize_image, resize_map, within
-from foreseg.settings import Settings
+from foreseg.settings import LoopSettings
 from foreseg.step import Step
 from foreseg.threads import map_ahead, worker_count
 
@@ -39,7 +39,7 @@ class Canvases(NamedTuple):
     maps: Tensor
     extents: Tensor
     windows: Tensor
-    index: Tensor
+    sources: Tensor
 
     def to(self, device: torch.device) -> "Canvases":
         return Canvases(*(tensor.to(device, non_blocking=True) for tensor in self))
@@ -64,7 +64,7 @@ class Batch:
 class Batches:
     """Reads a step's images on threads, ahead of the computing."""
 
-    def __init__(self, step: Step, settings: Settings, maps: Mapping[str, MapReader]) -> None:
+    def __init__(self, step: Step, settings: LoopSettings, maps: Mapping[str, MapReader]) -> None:
         self.step, self.settings, self.maps = step, settings, maps
         self.samples = step.all_samples
         self.per_epoch = max(1, len(step.samples) // settings.batch_size)
@@ -149,7 +149,7 @@ class Batches:
         sample = self.samples[index]
         image = sample.read_image()
         size = within(image.shape, self.settings.image_size)
-        maps = [sample.read_mask(), *(read(sample) for read in self.maps.values())]
+        maps: list[NDArray] = [sample.read_mask(), *(read(sample) for read in self.maps.values())]
         return [resize_image(image, size), *(resize_map(labels, size) for labels in maps)]
 
     def _ahead(self, build: Callable, jobs: Iterable) -> Iterator[Canvases]:

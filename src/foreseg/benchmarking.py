@@ -25,16 +25,17 @@ from foreseg.data.sample import Split
 from foreseg.errors import ForesegError
 from foreseg.files import write_file
 from foreseg.hardware import Hardware
+from foreseg.lesson import Lesson
 from foreseg.methods import METHODS, Method
 from foreseg.metrics import percent
 from foreseg.model import Model
 from foreseg.run_folder import differences, locked
 from foreseg.scenario import Names, Scenario, class_order, holding, listed
 from foreseg.scoring import centre_crops, score
-from foreseg.settings import Settings
-from foreseg.training import Lesson
+from foreseg.settings import Scope, Settings
 
 HOLD_OUT = 0.2
+TEST_CROP = 512
 Result = dict[str, Any]
 """One entry of `results.json`."""
 
@@ -61,7 +62,7 @@ def benchmark(
     device: str | None = None,
     **settings: Any,
 ) -> list[Result]:
-    """Run each method through each setup, for `seeds` seeds from `seed` on, and score the last step.
+    """Run each method through each setup, with `seeds` seeds from `seed` on, and score it.
 
     `settings` are `method` (one or several; "name:setting=value" is a variant), `preset`, and
     settings, which go to each method that knows them. With `holdout`, a fifth of the training
@@ -79,26 +80,24 @@ def benchmark(
     for name, scenario in scenarios.items():
         _check_steps(name, scenario, train)
     entrants = _entrants(labels, preset_values(preset, train.layout), explicit)
-    if len(crops := {entrant.settings.crop for entrant in entrants}) > 1:
-        raise ForesegError(f"Methods scored on different crops, {sorted(crops)}, do not compare.")
     protocol = {
         "data": digest(*((s.image_digest, s.mask_digest) for s in train.samples + test.samples)),
         "split": "20% hold-out of train" if holdout else "val",
-        "view": f"centre crop of {crops.pop()} px",
+        "view": f"centre crop of {TEST_CROP} px",
         "background": "scored where the data has any",
         "mode": "disjoint" if disjoint else "overlapped",
         "order": [train.classes[index] for index in classes],
     }
     study = Study(Path(out), train, test, preset, protocol, device)
     with locked(study.folder):
-        kept = ranks.on_leader(study.read_results)
+        kept = ranks.on_leader(lambda: study.enter(entrants))
         results = []
         for offset, entrant, name in product(range(seeds), entrants, scenarios):
             seeded = entrant.settings.model_copy(update={"seed": entrant.settings.seed + offset})
             result = study.run(replace(entrant, settings=seeded), name, scenarios[name])
             kept[_key(result)] = result
             results.append(result)
-            ranks.on_leader(lambda: study.write_results(list(kept.values())))
+            ranks.on_leader(lambda: study.write("results.json", {"runs": list(kept.values())}))
     show_results(results, with_150=train.layout == "ade20k")
     return results
 
@@ -123,15 +122,14 @@ class Study:
         runs = (
             self.folder / re.sub(r"[^\w.=-]+", "_", entrant.label) / f"{setup}-seed{settings.seed}"
         )
-        for step, labelled in enumerate(scenario.steps[1:], 1):
-            lesson = Lesson(
-                method, self.preset, settings, self._view(scenario, step), labelled, folder
-            )
-            folder = lesson.teach(runs / f"step{step:02}", self.device)
-
         model = Model(folder, self.device)
+        for step, labelled in enumerate(scenario.steps[1:], 1):
+            view = self._view(scenario, step)
+            lesson = Lesson(method, self.preset, settings, view, labelled, model)
+            model = Model(lesson.teach(runs / f"step{step:02}", self.device), self.device)
+
         images = holding(range(1, len(self.test.classes)), self.test.samples)
-        test = replace(self.test, samples=centre_crops(images, settings.crop))
+        test = replace(self.test, samples=centre_crops(images, TEST_CROP))
         scores = replace(score(model, test, self.protocol["view"]), old_classes=old_classes)
         return {
             "method": entrant.label,
@@ -142,7 +140,7 @@ class Study:
             "all": scores.miou,
             "all_without_background": scores.miou_without_background,
             "seconds": round(sum(step.seconds for step in model.description.lineage), 1),
-            "model": folder.relative_to(self.folder).as_posix(),
+            "model": model.folder.relative_to(self.folder).as_posix(),
             "iou": scores.iou,
             "protocol": self.protocol,
             "preset": self.preset,
@@ -160,28 +158,36 @@ class Study:
     def _view(self, scenario: Scenario, step: int) -> Split:
         return replace(self.train, samples=scenario.trains_on(step, self.train.samples))
 
-    def read_results(self) -> dict[tuple[str, str, int], Result]:
-        path = self.folder / "results.json"
-        try:
-            runs = json.loads(path.read_bytes())["runs"] if path.exists() else []
-            changes = next(
-                (c for run in runs if (c := differences(run["protocol"], self.protocol))), ""
-            )
-            results = {_key(run): run for run in runs}
-        except (ValueError, KeyError, TypeError) as error:
-            raise ForesegError(
-                f"{path} is damaged: {error!r}. Delete it; the models stay."
-            ) from error
-        if changes:
-            raise ForesegError(
-                f"{path} holds results of another protocol, which do not compare: {changes}. "
-                "Choose another --out."
-            )
-        return results
+    def enter(self, entrants: Sequence[Entrant]) -> dict[tuple[str, str, int], Result]:
+        """Record what each label stands for, and return the results so far.
 
-    def write_results(self, runs: list[Result]) -> None:
-        content = json.dumps({"runs": runs}, indent=2).encode()
-        write_file(self.folder / "results.json", content, durable=True)
+        A folder holds one protocol, and a label keeps its settings for good.
+        """
+        plan = self._read("study.json")
+        for entrant in entrants:
+            settings = entrant.settings
+            idle = {"seed", *settings.names_in(Scope.NONE)}
+            entry = settings.model_dump(mode="json", exclude=idle)
+            for name, now in ("protocol", self.protocol), (entrant.label, entry):
+                if changes := differences(plan.setdefault(name, now), now):
+                    raise ForesegError(
+                        f"{self.folder} holds a study with a different {name}, which does not "
+                        f"compare with this one: {changes}. Choose another --out."
+                    )
+        self.write("study.json", plan)
+        return {_key(run): run for run in self._read("results.json").get("runs", [])}
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_file(self.folder / name, json.dumps(content, indent=2).encode(), durable=True)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise ForesegError(
+                f"{path} is damaged: {error}. Delete it; the models stay."
+            ) from error
 
 
 def show_results(results: Sequence[Result], *, with_150: bool = False) -> None:
@@ -192,11 +198,10 @@ def show_results(results: Sequence[Result], *, with_150: bool = False) -> None:
     groups = defaultdict(list)
     for result in results:
         groups[result["method"], result["setup"]].append(result)
-    rows = [
-        [*key, *(_spread([run[column] for run in runs]) for column in columns)]
-        + [f"{statistics.mean(run['seconds'] for run in runs):.0f}"]
-        for key, runs in groups.items()
-    ]
+    rows = []
+    for key, runs in groups.items():
+        seconds = statistics.mean(run["seconds"] for run in runs)
+        rows.append([*key, *(_spread([run[c] for run in runs]) for c in columns), f"{seconds:.0f}"])
     protocol = results[0]["protocol"]
     backbones = ", ".join(dict.fromkeys(result["settings"]["backbone"] for result in results))
     title = f"mIoU on {protocol['split']}, {protocol['view']}, {protocol['mode']}; {backbones}"
@@ -232,17 +237,20 @@ def _check_steps(setup: str, scenario: Scenario, train: Split) -> None:
 
 
 def _entrants(
-    labels: Sequence[str], preset: Mapping[str, Any], shared: Mapping[str, Any]
+    labels: Sequence[str], preset: dict[str, Any], shared: Mapping[str, Any]
 ) -> list[Entrant]:
     if twice := [label for label in labels if labels.count(label) > 1]:
         raise ForesegError(f"The method {twice[0]!r} is listed twice.")
-    entrants, known = [], {}
+    entrants = []
+    known: dict[str, object] = {}
     for label in labels:
         name, *assignments = label.split(":")
         method = look_up("method", name, METHODS)
         known |= method.schema.model_fields
         own = {key: value for key, value in shared.items() if key in method.schema.model_fields}
-        settings = resolve(method.schema, preset, own | parse_assignments(assignments))
+        settings = resolve(
+            method.schema, method.defaults(preset), own | parse_assignments(assignments)
+        )
         entrants.append(Entrant(label, method, settings))
     for name in shared:
         look_up("setting", name, known)

@@ -38,6 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 8,
         "iterations": 800,
         "iterations_per_class": 50,
+        "anchors": 128,
     },
 }
 """A preset may name settings of any method; those that the chosen one lacks do not apply."""

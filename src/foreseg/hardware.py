@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from foreseg import ranks
 from foreseg.errors import ForesegError
@@ -27,6 +28,10 @@ class Hardware:
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    def place(self, module: nn.Module) -> None:
+        """Move `module` to the device, in the memory layout in which convolutions are fastest."""
+        module.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
     def autocast(self) -> torch.autocast:
         # A cast that is cached on the host cannot be replayed by a CUDA graph.
         halved = self.dtype == torch.bfloat16
@@ -40,7 +45,7 @@ def _find_device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind != "cuda" or (number and not number.isdecimal()):
         raise ForesegError(f"Unknown device {name!r}. Choose from: cpu, cuda, cuda:N.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise ForesegError(
             f"There is no GPU {index}: PyTorch sees {torch.cuda.device_count()}. Use --device cpu."

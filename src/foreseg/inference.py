@@ -14,8 +14,8 @@ from foreseg.console import track
 from foreseg.data.sample import Mask, Picture
 from foreseg.enlarging import best_class, enlarged_labels
 from foreseg.hardware import Hardware
-from foreseg.network import DeepLab, Frozen
-from foreseg.resizing import Size, resize_image, scaled
+from foreseg.networks.base import Frozen, Network
+from foreseg.resizing import Size, resize_image
 from foreseg.threads import map_ahead
 
 T = TypeVar("T")
@@ -24,15 +24,13 @@ R = TypeVar("R")
 GROUP = 32
 """Images among which batches are formed. Ranks take whole groups, so the batches, and with them
 the last bit of every logit, do not depend on how many ranks there are."""
-MAX_ASPECT = 16
-"""A longer strip is run at a smaller scale, which bounds the network's input."""
 
 
 class Predictor:
-    """Runs images at the scale of training, with their short side at the crop size."""
+    """Runs images at the size that the network asks for, and gives labels at their own."""
 
-    def __init__(self, network: DeepLab, crop: int, hardware: Hardware) -> None:
-        self.network, self.crop, self.hardware = Frozen(network, hardware), crop, hardware
+    def __init__(self, network: Network, hardware: Hardware) -> None:
+        self.frozen, self.hardware = Frozen(network, hardware), hardware
 
     def predict(self, image: Picture) -> Mask:
         small, size = self._shrink(image)
@@ -72,14 +70,11 @@ class Predictor:
 
     def _shrink(self, image: Picture) -> tuple[Picture, Size]:
         height, width, _ = image.shape
-        short = max(min(height, width), max(height, width) / MAX_ASPECT)
-        # Whole cells of the output grid keep logits aligned with pixels, and shapes few.
-        down, across = scaled(image.shape, self.crop / short / 16)
-        return resize_image(image, (16 * down, 16 * across)), (height, width)
+        return resize_image(image, self.frozen.network.input_size(height, width)), (height, width)
 
     def _logits(self, images: list[Picture]) -> Tensor:
         batch = torch.from_numpy(np.stack(images)).to(self.hardware.device)
-        return self.network(batch.permute(0, 3, 1, 2)).logits
+        return self.frozen(batch.permute(0, 3, 1, 2)).logits
 
     def _labels(self, logits: Tensor, size: Size) -> Mask:
         return enlarged_labels(best_class, logits[None], size)[0].cpu().numpy()

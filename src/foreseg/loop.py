@@ -17,7 +17,7 @@ from foreseg.console import say, track
 from foreseg.errors import ForesegError
 
 if TYPE_CHECKING:
-    from foreseg.methods.base import Method
+    from foreseg.methods.looping import LoopMethod
 
 CHECK_EVERY = 20
 """Iterations between the only moments at which the host waits for the device."""
@@ -25,7 +25,7 @@ SKIPPED = "skipped"
 
 
 def fit(
-    method: "Method", batches: Batches, iterations: int, lr: float, stage: str = "main"
+    method: "LoopMethod", batches: Batches, iterations: int, lr: float, stage: str = "main"
 ) -> None:
     """Train `method` by SGD with polynomial decay, from its checkpoint if there is one."""
     step, settings = batches.step, batches.settings
@@ -39,9 +39,10 @@ def fit(
         feed = zip(remaining, batches.training(remaining), strict=True)
         for iteration, canvases in track(feed, "Training", len(remaining)):
             epoch, place = divmod(iteration, batches.per_epoch)
-            seed_torch(settings.seed, step.old_classes, iteration, ranks.rank())
             if place == 0:
+                seed_torch(settings.seed, step.old_classes, epoch)
                 method.begin_epoch(epoch, batches)
+            seed_torch(settings.seed, step.old_classes, iteration, 1 + ranks.rank())
             update.set_lr(lr * (1 - iteration / iterations) ** 0.9)
             watch.add(iterate(canvases.to(step.hardware.device)))
             if (iteration + 1) % CHECK_EVERY == 0 or iteration + 1 == iterations:
@@ -62,13 +63,14 @@ def seed_torch(*place: int) -> None:
 class Update:
     """One iteration: crop, forward, backward, step. It never makes the host wait."""
 
-    def __init__(self, method: "Method", batches: Batches) -> None:
+    def __init__(self, method: "LoopMethod", batches: Batches) -> None:
         self.method, self.batches = method, batches
         settings, self.hardware = batches.settings, batches.step.hardware
         device = self.hardware.device
         if ranks.count() > 1 and self.hardware.is_gpu:
             nn.SyncBatchNorm.convert_sync_batchnorm(method)
-        method.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.hardware.place(method)
+        method.train()
         self.losses: nn.Module = method
         if ranks.count() > 1:
             self.losses = DistributedDataParallel(method, broadcast_buffers=False)

@@ -12,20 +12,19 @@ from foreseg import ranks
 from foreseg.batches import Batches
 from foreseg.cache import digest
 from foreseg.data.sample import BACKGROUND, Sample
-from foreseg.network import DeepLab, Frozen
+from foreseg.networks.base import Frozen, Network
 from foreseg.resizing import resize_image, resize_map, within
-from foreseg.settings import Settings
-from foreseg.step import Step
 
 CONFIDENT = 0.7
 """The probability at which an unlabelled old class counts as being in an image."""
 
 
-def renew(network: DeepLab, step: Step, settings: Settings) -> dict[str, Tensor]:
-    """The memory after `step`, drawn from the old memory and the step's own images."""
+def renew(network: Network, batches: Batches) -> dict[str, Tensor]:
+    """The memory after a step, drawn from the old memory and the step's own images."""
+    step, settings = batches.step, batches.settings
     samples = list(step.all_samples)
     if not step.is_first:
-        for theirs in ranks.gather(dict(_old_classes_seen(network, step, settings))):
+        for theirs in ranks.gather(dict(_old_classes_seen(network, batches))):
             for index, seen in theirs.items():
                 samples[index] = replace(samples[index], present=samples[index].present | seen)
     rng = np.random.default_rng([settings.seed, step.old_classes])
@@ -68,12 +67,11 @@ def as_samples(tensors: Mapping[str, Tensor]) -> tuple[Sample, ...]:
     return tuple(map(sample, range(len(tensors) // 3)))
 
 
-def _old_classes_seen(
-    network: DeepLab, step: Step, settings: Settings
-) -> Iterator[tuple[int, set[int]]]:
+def _old_classes_seen(network: Network, batches: Batches) -> Iterator[tuple[int, set[int]]]:
     """For this rank's share of the step's images, the old classes found in their background."""
-    frozen, stride = Frozen(network, step.hardware), settings.output_stride
-    for batch in Batches(step, settings, {}).whole(ranks.my_share(range(len(step.samples)))):
+    step, stride = batches.step, batches.settings.output_stride
+    frozen = Frozen(network, step.hardware)
+    for batch in batches.whole(ranks.my_share(range(len(step.samples)))):
         probability, classes = frozen(batch.images).logits.softmax(1).max(1)
         unlabelled = batch.labels[:, stride // 2 :: stride, stride // 2 :: stride] == BACKGROUND
         counted = unlabelled & (probability >= CONFIDENT) & (classes < step.old_classes)

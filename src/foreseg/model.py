@@ -1,11 +1,9 @@
 """A trained model, and the folder that holds it. See docs/model-folder.md for the format."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from PIL import Image
@@ -19,9 +17,8 @@ from foreseg.errors import ForesegError
 from foreseg.files import write_file
 from foreseg.hardware import Hardware
 from foreseg.inference import Predictor
-from foreseg.methods import METHODS
-from foreseg.network import DeepLab
-from foreseg.settings import Settings
+from foreseg.methods import METHODS, Method
+from foreseg.networks.base import Network
 from foreseg.tensor_files import load_tensors, save_tensors
 
 FORMAT_VERSION = 1
@@ -72,57 +69,63 @@ class Description(BaseModel):
         except (ValueError, KeyError, TypeError) as error:
             raise ForesegError(f"{path} is damaged: {error!r}.") from error
 
-    def resolved(self) -> Settings:
-        return resolve(look_up("method", self.method, METHODS).schema, {}, self.settings)
+    @property
+    def method_type(self) -> type[Method]:
+        return look_up("method", self.method, METHODS)
 
 
 class Model:
-    """A model to predict with. `foreseg.load` makes one."""
+    """A model folder, opened. `foreseg.load` makes one."""
 
     def __init__(self, folder: str | Path, device: str | None = None) -> None:
         self.folder = Path(folder)
         self.description = Description.read(self.folder)
-        self.settings = self.description.resolved()
+        try:
+            self.settings = resolve(
+                self.description.method_type.schema, {}, self.description.settings
+            )
+        except ForesegError as error:
+            raise ForesegError(f"{self.folder / DESCRIPTION} is damaged: {error}") from error
         self.hardware = Hardware.choose(device, self.settings.precision)
-        self.network = read_network(self.folder, self.description)
 
     @property
     def classes(self) -> list[str]:
         """The class names in id order. Id 0 is the background."""
         return list(self.description.classes)
 
-    @cached_property
-    def predictor(self) -> Predictor:
-        return Predictor(self.network, self.settings.crop, self.hardware)
-
     def predict(self, image: str | Path | Picture | Image.Image) -> Mask:
         """The class id of each pixel of a file, an RGB array or a Pillow image."""
         picture = read_image(Path(image)) if isinstance(image, str | Path) else as_picture(image)
         return self.predictor.predict(picture)
 
+    @cached_property
+    def predictor(self) -> Predictor:
+        return Predictor(self.read_network(), self.hardware)
+
+    def read(self, part: str) -> dict[str, Tensor]:
+        """The "weights", the method's "state" or the "memory"."""
+        path = self.folder / f"{part}.safetensors"
+        return load_tensors(path, "Restore the model folder from a copy.")
+
+    def read_network(self) -> Network:
+        network_type = self.description.method_type.network_type
+        with torch.device("meta"):  # no time is spent on drawing weights that are then replaced
+            network = network_type(self.settings, len(self.classes), "random")
+        try:
+            network.load_state_dict(self.read("weights"), assign=True)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()[:300]
+            raise ForesegError(
+                f"The weights in {self.folder} do not fit its {DESCRIPTION}: {cause}"
+            ) from error
+        return network
+
 
 def load(model: str | Path, device: str | None = None) -> Model:
-    """Open a model folder. No code from it is run."""
-    return Model(model, device)
-
-
-def read_part(folder: Path, part: str) -> dict[str, Tensor]:
-    """The "weights", the method's "state" or the "memory" of the model in `folder`."""
-    return load_tensors(folder / f"{part}.safetensors", "Restore the model folder from a copy.")
-
-
-def read_network(folder: Path, description: Description) -> DeepLab:
-    weights = read_part(folder, "weights")
-    with torch.device("meta"):  # no time is spent on drawing weights that are replaced
-        network = DeepLab(description.resolved(), len(description.classes), load_weights=False)
-    try:
-        network.load_state_dict(weights, assign=True)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:300]
-        raise ForesegError(
-            f"The weights in {folder} do not fit its {DESCRIPTION}: {cause}"
-        ) from error
-    return network
+    """Open a model folder to predict with. No code from it is run."""
+    loaded = Model(model, device)
+    _ = loaded.predictor  # damaged weights should show now, not at the first image
+    return loaded
 
 
 def write_model(

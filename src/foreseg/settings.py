@@ -23,13 +23,34 @@ class Scope(Enum):
 
 
 class Settings(BaseModel):
-    """The settings that all methods share. The defaults are the paper's."""
+    """The settings that all methods share."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     backbone: Annotated[str, Scope.FIRST] = "resnet101.tv_in1k"
     weights: Annotated[str, Scope.FIRST] = "pretrained"
-    """"pretrained" (from the Hugging Face Hub), "random", or the path of a local file."""
+    """Either "pretrained" (from the Hugging Face Hub), "random", or the path of a local file."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+
+    @classmethod
+    def names_in(cls, scope: Scope) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if scope in field.metadata}
+
+    def shared_with(self, schema: type["Settings"]) -> dict[str, Any]:
+        """The values that mean the same to `schema`: those of the nearest base that both have."""
+        base: Any = next(base for base in schema.__mro__ if isinstance(self, base))
+        return self.model_dump(include=set(base.model_fields))
+
+    def decisive(self, *, first_step: bool) -> dict[str, Any]:
+        """The values that decide what the first step, or a later one, learns."""
+        idle = self.names_in(Scope.NONE) | self.names_in(Scope.LATER if first_step else Scope.FIRST)
+        return self.model_dump(mode="json", exclude=idle)
+
+
+class LoopSettings(Settings):
+    """The settings of methods that train DeepLab-V3. The defaults are the paper's."""
+
     output_stride: Annotated[int, Field(multiple_of=8, ge=8, le=16), Scope.FIRST] = 16
     atrous_rates: Annotated[tuple[PositiveInt, ...], Scope.FIRST] = (6, 12, 18)
     head_width: Annotated[PositiveInt, Scope.FIRST] = 256
@@ -52,18 +73,7 @@ class Settings(BaseModel):
     """Keep BatchNorm's statistics as the first step left them."""
     memory: NonNegativeInt = 0
     """How many earlier images the model keeps to replay."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
     speedup: Annotated[Literal["auto", "compile", "eager"], Scope.NONE] = "auto"
     checkpoint_seconds: Annotated[NonNegativeFloat | None, Scope.NONE] = None
     """By default 30, or as much longer as keeps saving under 2% of the time."""
-
-    @classmethod
-    def names_in(cls, scope: Scope) -> set[str]:
-        return {name for name, field in cls.model_fields.items() if scope in field.metadata}
-
-    def decisive(self, *, first_step: bool) -> dict[str, Any]:
-        """The values that decide what the first step, or a later one, learns."""
-        idle = self.names_in(Scope.NONE) | self.names_in(Scope.LATER if first_step else Scope.FIRST)
-        return self.model_dump(mode="json", exclude=idle)

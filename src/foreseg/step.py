@@ -17,10 +17,14 @@ class Step:
     """The ids of the foreground classes that the step labels."""
     old_classes: int
     """The model's outputs before the step, the background included; 0 in the first step."""
-    classes: int
-    """The model's outputs after the step."""
+    names: tuple[str, ...]
+    """The model's classes after the step."""
     hardware: Hardware
     run: RunFolder
+
+    @property
+    def classes(self) -> int:
+        return len(self.names)
 
     @property
     def is_first(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 NO_SEGMENT = -1
 
@@ -72,7 +72,29 @@ def contrast(
     first_slot = torch.arange(batch, device=segments.device)[:, None] * slots
     positives = first_slot + segments.gather(1, places).clamp(min=0)
     vectors = torch.cat([own.vectors.flatten(0, 1), others.vectors])
-    # A large finite penalty drops empty slots; infinity would give NaN when all are empty.
-    penalty = -1e4 * ~torch.cat([own.filled.flatten(), others.filled])
-    logits = F.linear(chosen.flatten(0, 1) / temperature, vectors, penalty)
-    return F.cross_entropy(logits, positives.flatten(), reduction="none") @ weights.flatten()
+    # This puts an empty slot e^-20 below any other. Infinity would give NaN when all are empty.
+    penalty = -(20 + 1 / temperature) * ~torch.cat([own.filled.flatten(), others.filled])
+    logits = F.linear(chosen.flatten(0, 1) / temperature, vectors, penalty).float()
+    losses = F.cross_entropy(logits, positives.flatten(), reduction="none")
+    return (losses * weights.flatten()).sum()
+
+
+class Bank(nn.Module):
+    """The segment prototypes of the last few batches, as further negatives."""
+
+    vectors: Tensor
+    filled: Tensor
+
+    def __init__(self, batches: int, slots: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("vectors", torch.zeros(batches * slots, width))
+        self.register_buffer("filled", torch.zeros(batches * slots, dtype=torch.bool))
+
+    def forward(self, own: Prototypes, labelled: Prototypes) -> Prototypes:
+        """The negatives besides `own`: `labelled` and the stored ones. Then stores this batch."""
+        negatives = []
+        for stored, *fresh in zip((self.vectors, self.filled), own, labelled, strict=True):
+            unnamed, named = (part.flatten(0, 1) for part in fresh)
+            negatives.append(torch.cat([named, stored]))
+            stored.copy_(torch.cat([unnamed, negatives[-1]]).detach()[: len(stored)])
+        return Prototypes(*negatives)

@@ -1,7 +1,7 @@
 """The baseline of the paper's Table 3: cross-entropy on pseudo-labels, and distillation."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -11,13 +11,14 @@ from foreseg.batches import Batch, Batches
 from foreseg.data.sample import BACKGROUND, IGNORE
 from foreseg.enlarging import enlarged_labels, enlarged_losses
 from foreseg.losses.pixel import confident_class, cross_entropy, mean_factor, unbiased_distillation
-from foreseg.methods.base import Method
+from foreseg.methods.base import Tensors
 from foreseg.methods.finetune import plain_losses
-from foreseg.network import Frozen, Output
-from foreseg.settings import Scope, Settings
+from foreseg.methods.looping import LoopMethod
+from foreseg.networks.base import Frozen, Output
+from foreseg.settings import LoopSettings, Scope
 
 
-class Distilling(Settings):
+class Distilling(LoopSettings):
     alpha: Annotated[NonNegativeFloat | None, Scope.LATER] = None
     """The weight of distillation in Eq. 5. By default 25 / the step's classes, and at least 5."""
     kd_temperature: Annotated[PositiveFloat, Scope.LATER] = 2.0
@@ -30,14 +31,14 @@ class BaselineSettings(Distilling):
     init: Annotated[Literal["mib", "random"], Scope.LATER] = "mib"
 
 
-class Baseline(Method):
+class Baseline(LoopMethod):
     name = "baseline"
-    schema: type[Settings] = BaselineSettings  # type: ignore[misc]
-    first_step_as = "finetune"
+    schema: ClassVar[type[LoopSettings]] = BaselineSettings
+    first_step_as: ClassVar[str | None] = "finetune"
     settings: BaselineSettings
     teacher: Frozen | None = None
 
-    def begin_step(self, batches: Batches, state: dict[str, Tensor]) -> None:
+    def begin_step(self, batches: Batches, state: Tensors) -> None:
         if self.step.is_first:
             return
         self.teacher = Frozen(self.network, self.step.hardware)

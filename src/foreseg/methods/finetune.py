@@ -1,4 +1,4 @@
-"""Plain cross-entropy: the lower bound when steps follow each other, the upper when there is one."""
+"""Plain cross-entropy: the lower bound over several steps, and the upper bound in one."""
 
 from torch import Tensor
 
@@ -6,10 +6,10 @@ from foreseg.batches import Batch
 from foreseg.data.sample import IGNORE
 from foreseg.enlarging import enlarged_losses
 from foreseg.losses.pixel import cross_entropy, mean_factor
-from foreseg.methods.base import Method
+from foreseg.methods.looping import LoopMethod
 
 
-class Finetune(Method):
+class Finetune(LoopMethod):
     """Takes each step's labels at their word, and so forgets the classes that they leave out."""
 
     name = "finetune"

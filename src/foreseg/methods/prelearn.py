@@ -15,14 +15,16 @@ from foreseg.data.sample import BACKGROUND
 from foreseg.errors import ForesegError
 from foreseg.losses.contrast import (
     NO_SEGMENT,
-    Prototypes,
+    Bank,
     class_segments,
     contrast,
     membership,
     prototypes,
 )
+from foreseg.methods.base import Tensors
 from foreseg.methods.baseline import Baseline, Distilling
-from foreseg.network import DeepLab, Frozen
+from foreseg.networks.base import Frozen
+from foreseg.networks.deeplab import DeepLab
 from foreseg.segments.affinity import affinity_segments
 from foreseg.segments.visual import VisualSegments
 from foreseg.settings import Scope
@@ -76,17 +78,11 @@ class Prelearn(Baseline):
         )
         self.auxiliary = AuxiliaryClassifier(width, settings.auxiliary_classes)
         self.slots = {"visual": settings.visual_segments, "affinity": settings.cluster_grid**2}
-        images = settings.batch_size // ranks.count()
-        self.banks = nn.ModuleDict(
-            (
-                kind,
-                Bank(
-                    settings.bank_batches, images * (slots + CLASS_SLOTS), settings.embedding_width
-                ),
-            )
-            for kind, slots in self.slots.items()
-            if getattr(settings, kind)
-        )
+        self.banks = nn.ModuleDict()
+        for kind, slots in self.slots.items():
+            if getattr(settings, kind):
+                per_batch = settings.batch_size // ranks.count() * (slots + CLASS_SLOTS)
+                self.banks[kind] = Bank(settings.bank_batches, per_batch, settings.embedding_width)
         self.projection.requires_grad_(bool(self.banks))
         shape = len(step.all_samples), self.side, self.side
         self.register_buffer("selected", torch.full(shape, NO_SEGMENT, dtype=torch.int8))
@@ -100,7 +96,7 @@ class Prelearn(Baseline):
         ranks.gather(None)  # wait until the other ranks have cached theirs
         return {"visual": segments.read}
 
-    def begin_step(self, batches: Batches, state: dict[str, Tensor]) -> None:
+    def begin_step(self, batches: Batches, state: Tensors) -> None:
         super().begin_step(batches, state)
         if state:
             self.projection.load_state_dict(under("projection.", state))
@@ -164,20 +160,21 @@ class Prelearn(Baseline):
             labelled = prototypes(embeddings, by_class, CLASS_SLOTS)
             for kind, bank in self.banks.items():
                 own = prototypes(embeddings, segments[kind], self.slots[kind])
-                losses[kind] = settings.beta * contrast(
-                    embeddings,
-                    segments[kind],
-                    own,
-                    bank(own, labelled),
-                    temperature=settings.tau,
-                    anchors=settings.anchors,
-                )
+                with self.step.hardware.autocast():
+                    losses[kind] = settings.beta * contrast(
+                        embeddings,
+                        segments[kind],
+                        own,
+                        bank(own, labelled),
+                        temperature=settings.tau,
+                        anchors=settings.anchors,
+                    )
         losses["aux"] = self.auxiliary.loss(
             self._pixels(features.detach()), segments["affinity"], self.slots["affinity"], known
         )
         return losses
 
-    def state(self) -> dict[str, Tensor]:
+    def end_step(self, batches: Batches) -> Tensors:
         projection = self.projection.state_dict(prefix="projection.")
         return projection | self.auxiliary.state_dict(prefix="auxiliary.")
 
@@ -207,24 +204,3 @@ class Prelearn(Baseline):
         """(batch, crop, crop) labels as (batch, side²), taken at the middle of each cell."""
         stride = self.settings.embedding_stride
         return labels[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1)
-
-
-class Bank(nn.Module):
-    """The segment prototypes of the last few batches, as further negatives."""
-
-    vectors: Tensor
-    filled: Tensor
-
-    def __init__(self, batches: int, slots: int, width: int) -> None:
-        super().__init__()
-        self.register_buffer("vectors", torch.zeros(batches * slots, width))
-        self.register_buffer("filled", torch.zeros(batches * slots, dtype=torch.bool))
-
-    def forward(self, own: Prototypes, labelled: Prototypes) -> Prototypes:
-        """The negatives besides `own`: `labelled` and the stored ones. Then stores this batch."""
-        negatives = []
-        for stored, *fresh in zip((self.vectors, self.filled), own, labelled, strict=True):
-            unnamed, named = (part.flatten(0, 1) for part in fresh)
-            negatives.append(torch.cat([named, stored]))
-            stored.copy_(torch.cat([unnamed, negatives[-1]]).detach()[: len(stored)])
-        return Prototypes(*negatives)

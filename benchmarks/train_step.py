@@ -1,0 +1,178 @@
+"""Time foreseg's training iteration beside a plain loop, in one run.
+
+    python benchmarks/train_step.py --device cuda --json train_step.json
+
+The plain loop does what the official code of MiB and PLOP does: eager, NCHW, logits enlarged to
+the crop, fp16 autocast on a GPU and fp32 on a CPU. A GPU runs the `paper` preset and a CPU the
+`cpu` preset, both with random weights.
+"""
+
+import argparse
+import copy
+import io
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from foreseg import batches as batches_module
+from foreseg.configuration import PRESETS, resolve
+from foreseg.console import show_table
+from foreseg.data import IGNORE, Sample, open_split
+from foreseg.files import write_file
+from foreseg.hardware import Hardware
+from foreseg.loop import Update
+from foreseg.methods import METHODS
+from foreseg.networks.deeplab import DeepLab
+from foreseg.pictures import encode_mask
+from foreseg.run_folder import RunFolder
+from foreseg.scenes import CLASSES, draw_scene
+from foreseg.step import Step
+
+# The method, and the model's outputs before and after the step.
+CASES = {
+    "first_step": ("finetune", 0, 16),
+    "distillation_voc": ("baseline", 16, 21),
+    "distillation_ade": ("baseline", 101, 151),
+    "prelearn": ("prelearn", 16, 21),
+}
+
+
+def jpeg_samples(folder: Path, count: int) -> tuple[Sample, ...]:
+    """Scenes with the size and about the file weight of VOC's photographs."""
+    rng = np.random.default_rng(0)
+    write_file(folder / "classes.txt", "\n".join(CLASSES).encode())
+    for name in [*(f"train/{number}" for number in range(count)), "val/last"]:
+        image, mask = (Image.fromarray(part).resize((500, 375), 0) for part in draw_scene(rng))
+        content = io.BytesIO()
+        image.save(content, "JPEG", quality=95)
+        write_file(folder / f"images/{name}.jpg", content.getvalue())
+        write_file(folder / f"masks/{name}.png", encode_mask(np.asarray(mask), len(CLASSES)))
+    return open_split(folder, "train").samples
+
+
+def seconds(action: Callable[[], object], repeats: int, hardware: Hardware) -> float:
+    """The time of one `action`: the median of three runs of `repeats` each."""
+    times = []
+    for _ in range(3 if repeats > 1 else 1):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            action()
+        if hardware.is_gpu:
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / repeats)
+    return statistics.median(times)
+
+
+def plain_iteration(network: DeepLab, old: int, classes: int, batch, on_gpu: bool) -> Callable:
+    device, images, labels = batch.images.device, batch.images.contiguous(), batch.labels
+    teacher = copy.deepcopy(network).to(device).eval()
+    student = copy.deepcopy(network).to(device).train()
+    student.set_rows(0.01 * torch.randn(classes, student.rows.shape[1], device=device))
+    optimiser = torch.optim.SGD(student.parameters(), 1e-4, 0.9, weight_decay=1e-4, nesterov=True)
+    scaler = torch.amp.GradScaler(enabled=on_gpu)
+
+    def full_size_logits(model: DeepLab) -> torch.Tensor:
+        encoded = model.backbone((images - model.mean) / model.std)[-1]
+        pyramid, *rest = model.head
+        maps = [branch(encoded) for branch in pyramid.branches]
+        maps.append(pyramid.pooled(encoded.mean((2, 3), keepdim=True)).expand_as(maps[0]))
+        features = torch.nn.Sequential(pyramid.join, *rest)(torch.cat(maps, 1))
+        return F.interpolate(model.classifier(features), labels.shape[1:], mode="bilinear")
+
+    def iterate() -> None:
+        optimiser.zero_grad()
+        with torch.autocast(device.type, torch.float16, enabled=on_gpu):
+            logits = full_size_logits(student)
+            loss = F.cross_entropy(logits, labels, ignore_index=IGNORE)
+            if old:
+                with torch.no_grad():
+                    target = full_size_logits(teacher).softmax(1)
+                merged = torch.cat([logits[:, :1], logits[:, old:]], 1).logsumexp(1, keepdim=True)
+                log_q = torch.cat([merged, logits[:, 1:old]], 1) - logits.logsumexp(1, keepdim=True)
+                loss = loss - 10 * (target * log_q).mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+
+    return iterate
+
+
+def measure(
+    case: str, samples: tuple[Sample, ...], hardware: Hardware, options
+) -> dict[str, float]:
+    name, old, classes = CASES[case]
+    method_type, on_gpu = METHODS[name], hardware.is_gpu
+    given = {"speedup": options.speedup or ("compile" if on_gpu else "auto")}
+    given |= {"init": "mib"} if old else {}
+    settings = resolve(method_type.schema, PRESETS["paper" if on_gpu else "cpu"], given)
+    network = DeepLab(settings, old or classes, "random")
+    names, labelled = tuple(map(str, range(classes))), tuple(range(max(1, old), classes))
+    step = Step(samples, (), labelled, old, names, hardware, RunFolder(Path()))
+    method = method_type(copy.deepcopy(network).to(hardware.device), settings, step)
+    batches, repeats = method.prepare({}), options.repeats or (20 if on_gpu else 2)
+    ready = [canvases.to(hardware.device) for canvases in batches.training(range(4))]
+
+    plain = plain_iteration(network, old, classes, batches.crop(ready[0]), on_gpu)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        seconds(lambda: [plain() for _ in range(5 if on_gpu else 1)], 1, hardware)
+        figures = {"plain_ms": 1e3 * seconds(plain, repeats, hardware)}
+    del plain
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    update = Update(method, batches)
+    update.set_lr(1e-4)
+    with update.accelerated(repeats) as iterate:
+        figures["start_up_s"] = seconds(lambda: list(map(iterate, ready)), 1, hardware)
+        method.begin_epoch(1, batches)
+        selection = seconds(lambda: method.begin_epoch(1, batches), 1, hardware) / batches.per_epoch
+        on_card, files = cycle(ready), batches.training(range(10**6))
+        ours = seconds(lambda: iterate(next(on_card)), repeats, hardware)
+        fed = seconds(lambda: iterate(next(files).to(hardware.device)), repeats, hardware)
+    figures |= {"ours_ms": 1e3 * (ours + selection), "rate_from_files": ours / fed}
+    if on_gpu:
+        figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--repeats", type=int)
+    parser.add_argument("--speedup", choices=["compile", "eager"])
+    options = parser.parse_args()
+    hardware = Hardware.choose(options.device)
+    batches_module.DECODED_BYTES = 0  # as for a large data set: every batch is read from files
+    with tempfile.TemporaryDirectory() as folder:
+        samples = jpeg_samples(Path(folder), 512 if hardware.is_gpu else 48)
+        cases = {case: measure(case, samples, hardware, options) for case in options.cases}
+    speedup = {case: figures["plain_ms"] / figures["ours_ms"] for case, figures in cases.items()}
+    device = (
+        torch.cuda.get_device_name()
+        if hardware.is_gpu
+        else f"{torch.get_num_threads()} CPU threads"
+    )
+    rows = [[case, *(f"{v:.2f}" for v in (speedup[case], *cases[case].values()))] for case in cases]
+    show_table(
+        ["case", "speedup", *next(iter(cases.values()))], rows, f"{device}, {hardware.dtype}"
+    )
+    if options.json:
+        options.json.write_text(
+            json.dumps({"device": device, "speedup": speedup, "cases": cases}, indent=2)
+        )
+
+
+if __name__ == "__main__":
+    main()

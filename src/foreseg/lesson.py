@@ -1,0 +1,138 @@
+"""The one path by which every model comes to be, whether by `train`, `add` or `benchmark`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+
+from foreseg import memory, ranks
+from foreseg.cache import digest
+from foreseg.console import say
+from foreseg.data import Split, class_key
+from foreseg.errors import ForesegError
+from foreseg.hardware import Hardware
+from foreseg.loop import seed_torch
+from foreseg.methods import Method
+from foreseg.methods.base import Tensors
+from foreseg.model import DESCRIPTION, Description, Model, StepRecord, write_model
+from foreseg.run_folder import Recipe, RunFolder, differences, running
+from foreseg.scenario import class_ids, relabel
+from foreseg.settings import Settings
+from foreseg.step import Step
+
+
+@dataclass
+class Lesson:
+    """A step to be taught: the `labelled` classes of `split`, to a `parent` model or a new one."""
+
+    method: type[Method]
+    preset: str
+    settings: Settings
+    split: Split
+    labelled: Sequence[int]
+    parent: Model | None = None
+
+    def __post_init__(self) -> None:
+        self.names = [self.split.classes[index] for index in self.labelled]
+        self.known = self.parent.classes if self.parent else []
+        keys = set(map(class_key, self.known))
+        self.added = [name for name in self.names if class_key(name) not in keys]
+        self.classes = [*(self.known or self.split.classes[:1]), *self.added]
+        ids = class_ids(self.split, self.classes)
+        self.ids = {index: ids[index] for index in self.labelled}
+        self.samples = relabel(self.split, self.ids)
+        if not any(sample.present for sample in self.samples):
+            wanted = ", ".join(self.names) or "any class"
+            raise ForesegError(f"No training image of {self.split.source} has a pixel of {wanted}.")
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        contents = digest(*((s.image_digest, s.mask_digest) for s in self.samples))
+        return {
+            "method": self.method.name,
+            "classes": self.names,
+            "data": f"{len(self.samples)} images, {contents}",
+            "parent": self.parent and digest(self.parent.description.lineage[-1].recipe),
+            **self.settings.decisive(first_step=self.parent is None),
+        }
+
+    def teach(self, out: Path, device: str | None, overwrite: bool = False) -> Path:
+        """Train and write the model, or finish doing so if an earlier run was cut short."""
+        hardware, target = Hardware.choose(device, self.settings.precision), out.resolve()
+        if ranks.on_leader(lambda: self._is_done(target, overwrite)):
+            say(f"{out} is already trained, from the same data and settings.")
+            return out
+        say(
+            f"Learning {', '.join(self.names)} from {len(self.samples)} images: method "
+            f"{self.method.name}, preset {self.preset}, backbone {self.settings.backbone}, "
+            f"on {hardware.device}."
+        )
+        gpus = [hardware.device] if hardware.is_gpu else []
+        with running(target, self.recipe, overwrite=overwrite) as run, torch.random.fork_rng(gpus):
+            method, state = self.begin(hardware, run)
+            parts = method.learn(state) | {"weights": method.network.state_dict()}
+            write = partial(write_model, description=self._describe(method.step), parts=parts)
+            ranks.on_leader(lambda: run.publish(write, target))
+        return out
+
+    def begin(self, hardware: Hardware, run: RunFolder) -> tuple[Method, Tensors]:
+        """The method, holding the network as it is before the step, and the state left for it."""
+        parent, settings = self.parent, self.settings
+        replays = parent and all(getattr(s, "memory", 0) for s in (settings, parent.settings))
+        step = Step(
+            samples=self.samples,
+            memory=memory.as_samples(parent.read("memory")) if parent and replays else (),
+            labelled=tuple(self.ids.values()),
+            old_classes=len(self.known),
+            names=tuple(self.classes),
+            hardware=hardware,
+            run=run,
+        )
+        seed_torch(settings.seed, step.old_classes)
+        if parent:
+            network, state = parent.read_network(), parent.read("state")
+        else:
+            network, state = self.method.network_type(settings, step.classes, settings.weights), {}
+        return self.method(network.to(hardware.device), settings, step), state
+
+    def _describe(self, step: Step) -> Description:
+        record = StepRecord(
+            method=self.method.name,
+            added=self.added,
+            images=len(self.samples),
+            seconds=round(step.run.seconds, 1),
+            device=step.hardware.device.type,
+            ranks=ranks.count(),
+            synchronised_norm=step.hardware.is_gpu or ranks.count() == 1,
+            recipe=dict(self.recipe),
+        )
+        return Description(
+            classes=self.classes,
+            method=self.method.name,
+            preset=self.preset,
+            settings=self.settings.model_dump(mode="json"),
+            lineage=[*(self.parent.description.lineage if self.parent else []), record],
+        )
+
+    def _is_done(self, out: Path, overwrite: bool) -> bool:
+        """Whether `out` already is this lesson's model. Refuses one that holds anything else."""
+        if self.parent:
+            source = self.parent.folder.resolve()
+            if source.is_relative_to(out) or out.is_relative_to(source):
+                raise ForesegError(
+                    f"{source} is the input, which never changes. Choose another --out."
+                )
+        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+            return False
+        if not (out / DESCRIPTION).is_file():
+            raise ForesegError(f"{out} exists and is not a model. Choose another --out.")
+        if overwrite:
+            return False
+        if changes := differences(Description.read(out).lineage[-1].recipe, self.recipe):
+            raise ForesegError(
+                f"{out} already holds a different model: {changes}. "
+                "Choose another --out, or replace it with --overwrite."
+            )
+        return True

@@ -1,0 +1,90 @@
+"""What every network offers, so that any model can be scored and predicted with."""
+
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from foreseg.errors import ForesegError
+from foreseg.hardware import Hardware
+from foreseg.resizing import Size
+
+
+class Output(NamedTuple):
+    """Both are float32 maps that cover the image, at a coarser resolution."""
+
+    features: Tensor
+    """The classifier's input: (batch, width, h, w)."""
+    logits: Tensor
+    """A score for each class id: (batch, classes, h, w)."""
+
+
+class Network(nn.Module):
+    """Takes RGB images of values 0 to 255, (batch, 3, height, width), and gives an `Output`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+        for name, default in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
+            values = torch.tensor(backbone.pretrained_cfg.get(name, default))
+            self.register_buffer(name, 255 * values[:, None, None])
+
+    def normalise(self, images: Tensor) -> Tensor:
+        pixels = ((images - self.mean) / self.std).to(next(self.backbone.parameters()).dtype)
+        return pixels.contiguous(memory_format=torch.channels_last)
+
+    def input_size(self, height: int, width: int) -> Size:
+        """The size at which a whole image of this shape is run."""
+        raise NotImplementedError
+
+    def harden(self, dtype: torch.dtype) -> None:
+        """Give up being trained in return for faster inference in `dtype`."""
+        self.backbone.to(dtype)
+
+
+class Frozen:
+    """A hardened snapshot of a network.
+
+    It is not a module, so no `train()`, optimiser or checkpoint of its owner can reach it.
+    """
+
+    def __init__(self, network: Network, hardware: Hardware) -> None:
+        self.network = copy.deepcopy(network).eval().requires_grad_(False)
+        self.network.harden(hardware.dtype)
+        hardware.place(self.network)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Output:
+        return self.network(images)
+
+
+def create_backbone(name: str, weights: str, needs: str, **options: Any) -> Any:
+    """A timm model with `weights` as `Settings` describes them. `needs` says what kind will do."""
+    if not timm.is_model(name):
+        raise ForesegError(f"timm has no backbone {name!r}. This method needs {needs}.")
+    local = weights not in ("pretrained", "random")
+    if local and not Path(weights).is_file():
+        raise ForesegError(f"The weights file {weights} does not exist.")
+    if local:
+        options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
+    try:
+        return timm.create_model(name, pretrained=weights != "random", **options)
+    except (TypeError, AssertionError) as error:
+        raise ForesegError(
+            f"The backbone {name} will not do: this method needs {needs}."
+        ) from error
+    except Exception as error:  # timm passes on the errors of the hub client and of each file type
+        cause = str(error).partition("\n")[0]
+        if local:
+            raise ForesegError(f"{weights} does not hold weights for {name}: {cause}") from error
+        raise ForesegError(
+            f"Cannot get the weights of {name}: {cause}\nWithout a network, download "
+            f"model.safetensors from huggingface.co/timm/{name} and give it as --weights FILE."
+        ) from error
