@@ -187,12 +187,18 @@ def test_a_wide_blur_is_refused(tmp_path):
 def test_blends_that_equal_real_ids_are_refused_unless_declared_exact(tmp_path):
     mask = disc(3)
     mask[42:, :8], mask[42:, 56:] = 1, 2
-    assert "edges are smoothed" in refusal(plain(tmp_path, mask, classes="background\na\nb\nc"))
+    assert "edges look smoothed" in refusal(plain(tmp_path, mask, classes="background\na\nb\nc"))
     assert_reads(write(tmp_path, {"foreseg.yaml": "exact_edges: true"}), "abc", mask)
 
 
-def test_a_thin_border_class_is_not_taken_for_a_blend(tmp_path):
-    assert_reads(plain(tmp_path, disc(2)), PETS, disc(2))
+def test_a_band_that_may_be_a_blend_or_a_border_class_is_refused(tmp_path):
+    assert "exact_edges: true" in refusal(plain(tmp_path, disc(2)))
+
+
+def test_a_thin_class_beside_others_is_kept(tmp_path):
+    mask = scene(1, 1)
+    mask[30], mask[:, 60] = 2, 2
+    assert_reads(plain(tmp_path, mask), PETS, mask)
 
 
 @pytest.mark.parametrize("beside", [2, 255])

@@ -23,7 +23,7 @@ CLASS_LISTS = (
 )
 
 _HEADINGS = {
-    "name": r"(class|label|category)?[ _]?names?|class|label|category",
+    "name": r"(class|label|category)?[ _]?names?|class(es)?|labels?|category",
     "id": r"(class|label|pixel)?[ _]?(id|idx|index|value)",
     "red": "r|red",
     "green": "g|green",
@@ -38,13 +38,19 @@ Lines = list[tuple[int, str]]
 def read_class_list(path: Path) -> Legend:
     """Bare names, numbered names, CVAT's label map, or a table with headings."""
     lines = read_lines(path, MAX_TABLE_BYTES)
-    if not lines:
+    legend = _read_table(path, lines) or _read_list(path, lines)
+    if not legend.names:
         raise ForesegError(f"{path}: lists no classes. Write one name a line, background first.")
-    if table := _read_table(path, lines):
-        return table
-    if any(_CVAT.fullmatch(text) for _, text in lines):
-        return Legend.of(path, _read_label_map(path, lines))
+    return legend
+
+
+def _read_list(path: Path, lines: Lines) -> Legend:
     texts = [text for _, text in lines]
+    is_label_map = path.name.lower() == "labelmap.txt" and any("::" in text for text in texts)
+    if is_label_map or any(map(_CVAT.fullmatch, texts)):
+        return Legend.of(path, _read_label_map(path, lines))
+    if len(texts) > 1 and re.fullmatch(_HEADINGS["name"], class_key(texts[0])):
+        del texts[0]
     numbered = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
     if len(numbered) == len(texts):
         return Legend.of(path, ((int(match[1]), match[2]) for match in numbered))

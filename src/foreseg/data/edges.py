@@ -24,27 +24,38 @@ def has_patch(on: NDArray[np.bool_], side: int) -> bool:
     return bool(_over_squares(on, side, np.logical_and).any())
 
 
-def solid_values(values: NDArray[np.integer]) -> list[int]:
-    """The values that fill a square of three pixels somewhere."""
-    low, high = (_over_squares(values, 3, reduce) for reduce in (np.minimum, np.maximum))
+def solid_values(values: NDArray[np.integer], side: int = 3) -> list[int]:
+    """The values that fill a square of `side` pixels somewhere."""
+    low, high = (_over_squares(values, side, reduce) for reduce in (np.minimum, np.maximum))
     return np.unique(low[low == high]).tolist()
 
 
-def blend_values(runs: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The steps of the ramps in a run-length coded mask, if its edges are ramps, and else none.
+def find_smoothing(
+    values: NDArray[np.integer], runs: NDArray[np.int64], lengths: NDArray[np.int64]
+) -> tuple[list[int], bool] | None:
+    """If a mask's edges are ramps: its solid values, and whether blends often equal those.
 
-    A step is a short run whose value lies between its neighbours'. Real labels jump.
+    Real labels jump. A step of a ramp is a short run whose value lies between its neighbours'.
     """
     before, here, after = runs[:-2], runs[1:-1], runs[2:]
-    steps = here[((before < here) == (here < after)) & (lengths[1:-1] <= 2)]
-    smooth = len(steps) >= max(16, 0.3 * len(runs)) and steps.min() < steps.max()
-    return steps if smooth else steps[:0]
+    is_step = ((before < here) == (here < after)) & (lengths[1:-1] <= 2)
+    steps = here[is_step]
+    if len(steps) < max(16, 0.1 * len(runs)) or len(solid := solid_values(values)) < 2:
+        return None
+    # Slivers make up to a quarter of the runs in real masks of rooms, but they are of classes that
+    # are solid elsewhere. Blends make up values of their own, unless there is room for just one.
+    made_up = steps[~np.isin(steps, solid)]
+    has_room = (np.abs(before - after)[is_step] > 2).any()
+    invents = len(made_up) > len(steps) / 2 and (len(np.unique(made_up)) > 2 or not has_room)
+    if len(steps) < 0.3 * len(runs) and not invents:
+        return None
+    return solid, len(made_up) < 0.9 * len(steps)
 
 
 def is_rim(values: NDArray[np.integer], labels: Collection[int]) -> bool:
     """Whether the values other than `labels` are only blends of the labels next to them."""
     odd = ~np.isin(values, list(labels))
-    if odd.mean() > 0.25 or has_patch(odd, 2 * _REACH + 1):
+    if odd.mean() > 0.25 or has_patch(odd, 16) or set(solid_values(values, 4)) - set(labels):
         return False
     planes = [values >> shift & 255 for shift in (16, 8, 0)] if values.max() >= COLOUR else [values]
     between, on_edge = odd.copy(), np.zeros_like(odd)
@@ -54,4 +65,5 @@ def is_rim(values: NDArray[np.integer], labels: Collection[int]) -> bool:
         overshoot = (high - low) // 8  # bicubic and Lanczos filters ring
         between &= (low - overshoot <= plane) & (plane <= high + overshoot)
         on_edge |= low < high
-    return bool((between & on_edge).sum() >= 0.9 * odd.sum())
+    # The rest are lines and gaps so thin that nothing of them was left unblended.
+    return bool((between & on_edge).sum() >= 0.5 * odd.sum())

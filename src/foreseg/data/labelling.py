@@ -150,13 +150,14 @@ class Labeller:
             return is_rim(entry.read_labels((facts.width, facts.height)).values, labels)
 
         odd = [(n, v) for v, n in zip(facts.values, facts.counts, strict=True) if v not in labels]
+        unnamed = [(n, named.codes[v]) for n, v in odd if named.codes[v] not in named.names]
         # Anything lies between a class and 255, so next to void only evident ramps count as blends.
         near_void = VOID_NAME in (named.names[named.codes[value]] for value in labels)
         blended = facts.solid != facts.values or not near_void
-        may_be_rim = blended and facts.kind in ("ids", "colours") and not facts.muddled
-        if may_be_rim and self.memory.recall(entry, labels, look):
+        may_be_border = len(odd) == 1 and not unnamed  # a thin class that someone drew
+        may_be_rim = facts.kind in ("ids", "colours") and not (facts.muddled or may_be_border)
+        if blended and may_be_rim and self.memory.recall(entry, labels, look):
             return
-        unnamed = [(n, named.codes[v]) for n, v in odd if named.codes[v] not in named.names]
         if facts.muddled or not unnamed:
             raise _smoothed(entry)
         found = (f"{spell(code)} ({counted(n, 'pixel')})" for n, code in sorted(unnamed)[::-1])
@@ -174,7 +175,7 @@ class Labeller:
 
 def _smoothed(entry: Entry) -> ForesegError:
     return ForesegError(
-        f"{entry.where}: its edges are smoothed, so pixels between two classes carry the ids of "
+        f"{entry.where}: its edges look smoothed: pixels between two classes carry the ids of "
         "others. Export or resize it again by nearest neighbour. If the thin bands are real "
         f"labels, put `exact_edges: true` in {DESCRIPTION_FILE}."
     )

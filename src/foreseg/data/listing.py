@@ -32,4 +32,6 @@ class Listing:
     layout: str
     entries: list[Entry]
     fixed_splits: bool = False
-    """Whether the splits are a benchmark's, whose val images are never to be trained on."""
+    """Whether a val split stays one even when it is the only split."""
+    exact_edges: bool = False
+    """Whether the masks are known not to be smoothed, as a benchmark's are."""

@@ -88,6 +88,8 @@ def inspect(
         else:
             description, listing = Description(), list_pairs(data)
         found.layout = listing.layout
+        if listing.exact_edges:
+            description = description.model_copy(update={"exact_edges": True})
         labeller = Labeller(description, names or (), found.source, memory, findings)
         found.classes, found.checked = labeller.label(_in_use(listing, findings))
         for item in found.checked:

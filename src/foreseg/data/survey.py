@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from foreseg.cache import Cache, digest
 from foreseg.data.disk import read_bytes, reading
-from foreseg.data.edges import blend_values, solid_values
+from foreseg.data.edges import find_smoothing
 from foreseg.data.images import examine_image
 from foreseg.data.limits import MAX_CLASSES
 from foreseg.data.listing import Entry
@@ -21,7 +21,7 @@ from foreseg.errors import ForesegError
 T = TypeVar("T")
 
 _CACHE = Cache("surveys", max_bytes=512 * 2**20)
-_VERSION = 1  # raise it when a file would now be surveyed differently
+_VERSION = 2  # raise it when a file would now be surveyed differently
 
 
 class Survey(NamedTuple):
@@ -94,11 +94,9 @@ def survey(entry: Entry, exact_edges: bool) -> Survey:
     values, places = np.unique(runs, return_inverse=True)
     if len(values) > 2 * MAX_CLASSES:
         raise ForesegError(f"{entry.where}: has {len(values):,} values, so it is not a mask.")
-    solid, muddled = values.tolist(), False
-    if raster.kind in ("ids", "colours") and not exact_edges:
-        blends = blend_values(runs, lengths)
-        if len(blends) and len(areas := solid_values(raster.values)) > 1:
-            solid, muddled = areas, bool(np.isin(blends, areas).mean() > 0.1)
+    may_be_smooth = raster.kind in ("ids", "colours") and not exact_edges
+    smoothing = find_smoothing(raster.values, runs, lengths) if may_be_smooth else None
+    solid, muddled = smoothing or (values.tolist(), False)
     remarks = {"An EXIF tag turns the photo, and its labels are laid on it upright": 0.0}
     return Survey(
         *size,

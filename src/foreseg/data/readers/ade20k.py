@@ -25,7 +25,7 @@ def read(folder: Folder) -> Listing | None:
     if not masks:
         return None
     entries = pair_masks(replace(folder, root=root), images, masks, lambda _: legend)
-    return Listing("ade20k", list(entries), fixed_splits=True)
+    return Listing("ade20k", list(entries), fixed_splits=True, exact_edges=True)
 
 
 def _read_legend(table: Path) -> Legend:

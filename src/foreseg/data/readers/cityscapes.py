@@ -53,4 +53,4 @@ def read(folder: Folder) -> Listing | None:
     folder.findings.assumptions.append(
         "Cityscapes has no background, so a background class without pixels is added."
     )
-    return Listing("cityscapes", entries, fixed_splits=True)
+    return Listing("cityscapes", entries, fixed_splits=True, exact_edges=True)

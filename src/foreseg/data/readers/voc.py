@@ -39,7 +39,8 @@ def read(folder: Folder) -> Listing | None:
     entries = [entry for kit in kits for entry in kit.entries()]
     if folder.named("labelmap.txt"):
         return Listing("cvat", entries)
-    return Listing("voc", entries, fixed_splits=all(kit.legend is _PASCAL for kit in kits))
+    is_pascal = all(kit.legend is _PASCAL for kit in kits)
+    return Listing("voc", entries, fixed_splits=is_pascal, exact_edges=is_pascal)
 
 
 def _colour(index: int) -> int:
