@@ -145,6 +145,8 @@ def test_own_data_in_the_voc_layout_is_not_given_voc_names(tmp_path):
     write(tmp_path, {"JPEGImages/a.jpg": photo(), "SegmentationClass/a.png": IDS})
     assert "nothing names them" in refusal(tmp_path)
     assert_reads(write(tmp_path, {"class_names.txt": "_background_\ncat\ndog"}), PETS, IDS)
+    write(tmp_path, {"JPEGImages/b.jpg": photo(), "foreseg.yaml": "without_labels: background"})
+    assert_reads(tmp_path, PETS, IDS, scene())
 
 
 def test_cvat_tasks_are_read_from_their_class_masks_by_their_own_colours(tmp_path):

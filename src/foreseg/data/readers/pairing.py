@@ -17,7 +17,6 @@ from foreseg.data.names import BACKGROUND_NAME, Legend, class_key
 from foreseg.data.readers.folder import Folder, grouped, split_in
 
 ALL_BACKGROUND = "An image without labels is taken as all background"
-SKIPPED = "An image without labels is left out"
 
 _ALL_ZERO = Legend(names=((0, BACKGROUND_NAME),))
 _SPLIT_LISTS = [
@@ -68,7 +67,7 @@ def without_labels(folder: Folder, image: Path, default: str = "") -> list[Entry
         folder.findings.remark(ALL_BACKGROUND, name)
         return [Entry(name, split, image, _blank, _ALL_ZERO, str(image), ())]
     if choice == "skip":
-        folder.findings.remark(SKIPPED, name)
+        folder.findings.remark("An image without labels is left out", name)
     else:
         folder.findings.problems.append(
             f"{image}: has no mask of the same name. Add one, or put `without_labels: skip` or "

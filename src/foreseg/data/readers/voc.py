@@ -8,7 +8,7 @@ from pathlib import Path
 from foreseg.data.listing import Entry, Listing
 from foreseg.data.names import BACKGROUND_NAME, VOID_NAME, Legend, class_key, colour_code
 from foreseg.data.readers.folder import Folder, grouped, split_in
-from foreseg.data.readers.pairing import SKIPPED, mask_entry, read_split_list
+from foreseg.data.readers.pairing import mask_entry, read_split_list, without_labels
 from foreseg.errors import ForesegError
 
 _CLASSES = (
@@ -102,7 +102,7 @@ class _Kit:
                     yield self._entry(split, self.images.get(key, []), masks[key])
         if self.legend is not _PASCAL:  # most of VOC's images are for its other tasks
             for key in sorted(self.images.keys() - self.masks.keys() - self.augmented.keys()):
-                self.folder.findings.remark(SKIPPED, self.images[key][0])
+                yield from without_labels(self.folder, self.images[key][0], default="skip")
         for key in sorted(self.masks.keys() - set().union(*splits.values())):
             self.folder.findings.remark("A mask in no split's list is left out", self.masks[key][0])
 
