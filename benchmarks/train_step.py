@@ -125,7 +125,7 @@ def measure(
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         seconds(lambda: [plain() for _ in range(5 if on_gpu else 1)], 1, hardware)
         figures = {"plain_ms": 1e3 * seconds(plain, repeats, hardware)}
-    del plain
+    plain = None  # its memory is not ours
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

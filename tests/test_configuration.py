@@ -68,7 +68,7 @@ def test_add_continues_with_the_model_s_method_and_settings(first_model, scenes,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"beta": 1}, "Unknown setting 'beta'"),
+        ({"beta": 1}, "baseline has no setting 'beta'"),
         ({"alfa": 1}, "Did you mean 'alpha'"),
         ({"later_lr": -1}, "later_lr = -1"),
         ({"later_lr": "nan"}, "later_lr = 'nan'"),

@@ -32,13 +32,17 @@ _TINY = {
     "cluster_grid": 3,
     "min_confidence": 0.0,
     "auxiliary_classes": 4,
+    "side_width": 8,
+    "background_clusters": 3,
+    "patches": 30,
 }
 
 
 def tiny(method, **changes):
     """Keyword arguments for `foreseg.train`."""
     known = METHODS[method].schema.model_fields
-    return {"method": method} | {k: v for k, v in _TINY.items() if k in known} | changes
+    values = _TINY | ({"backbone": "test_vit"} if "patches" in known else {})
+    return {"method": method} | {k: v for k, v in values.items() if k in known} | changes
 
 
 def flags(settings):

@@ -7,7 +7,7 @@ seconds to load and `foreseg --help` should not.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, GateError
 
 if TYPE_CHECKING:
     from foreseg.benchmarking import benchmark
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ForesegError",
+    "GateError",
     "Model",
     "add",
     "benchmark",

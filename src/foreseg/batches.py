@@ -61,6 +61,11 @@ class Batch:
     """(batch,): whether an image comes from the memory."""
 
 
+def at_stride(labels: Tensor, stride: int) -> Tensor:
+    """The label in the middle of each cell of `stride` × `stride` pixels."""
+    return labels[:, stride // 2 :: stride, stride // 2 :: stride]
+
+
 class Batches:
     """Reads a step's images on threads, ahead of the computing."""
 

@@ -1,15 +1,16 @@
 """The command line. Each command is a thin call of the Python function of the same name."""
 
+import io
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Context, Option
 
 import foreseg
 from foreseg.console import printable
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, GateError
 
 app = typer.Typer(
     help="Teach a segmentation model new classes without relabelling old data or forgetting.",
@@ -31,15 +32,30 @@ Json = Annotated[Path | None, Option(help="Also write the figures to this file."
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model or unfinished run at OUT.")]
 Learned = Annotated[str | None, Option(help="The classes to learn, such as cat,dog. Default: all.")]
+Carved = Annotated[
+    list[str] | None,
+    Option(metavar="NEW=OLD", help="NEW is cut out of the class OLD on purpose. May repeat."),
+]
+MaxDrop = Annotated[
+    float | None, Option(help="Exit with status 1 if an old class drops by more points than this.")
+]
 Unnamed = Annotated[str | None, Option(help="Class names, for data that does not give any.")]
 
-Method = Annotated[str | None, _training("prelearn (the default), baseline, finetune or joint.")]
+Method = Annotated[
+    str | None,
+    _training("closed-form (the default), prelearn-stats, prelearn, baseline, finetune, joint."),
+]
 Preset = Annotated[str | None, _training("paper, small or cpu. Default: by the device.")]
-Backbone = Annotated[str | None, _training("A timm ResNet, such as resnet50.tv_in1k.")]
+Backbone = Annotated[
+    str | None, _training("A timm name: a ViT for closed-form, and otherwise a ResNet.")
+]
 Weights = Annotated[str | None, _training("A local file of weights for the backbone, or 'random'.")]
 Epochs = Annotated[int | None, _training("The length of a step, in place of the preset's.")]
 Memory = Annotated[int | None, _training("Keep this many images in the model to replay.")]
 Seed = Annotated[int | None, _training("Default: 0.")]
+OldClasses = Annotated[
+    str | None, _training("closed-form: are old objects 'unlabelled' in new images, or 'absent'?")
+]
 Config = Annotated[Path | None, _training("A YAML file of settings.")]
 Set = Annotated[
     list[str] | None, _training("Any setting. May repeat.", "--set", metavar="NAME=VALUE")
@@ -48,15 +64,17 @@ Set = Annotated[
 
 def _settings(context: Context) -> dict[str, Any]:
     """The training options that the user gave."""
-    from foreseg.configuration import parse_assignments
+    from foreseg.configuration import look_up, parse_assignments
+    from foreseg.methods import METHODS
 
-    flags = "method", "preset", "backbone", "weights", "epochs", "memory", "seed"
-    given = {name: context.params[name] for name in flags if context.params[name] is not None}
+    flags = "method", "preset", "backbone", "weights", "epochs", "memory", "seed", "old_classes"
+    given = {name: context.params[name] for name in flags if context.params.get(name) is not None}
     assigned = parse_assignments(context.params["assignments"] or [])
-    if clash := [
-        name for name in assigned if name in given or name in context.params.keys() - flags
-    ]:
-        raise ForesegError(f"Give {clash[0]} as an option of its own only, not through --set.")
+    known = {name for method in METHODS.values() for name in method.schema.model_fields}
+    for name in assigned:
+        look_up("setting", name, dict.fromkeys(sorted({*known, *flags})))
+        if name in given:
+            raise ForesegError(f"{name} is given twice: as --{name} and through --set.")
     return given | assigned
 
 
@@ -98,6 +116,12 @@ def add(
     data: Data,
     out: NewModel,
     classes: Learned = None,
+    carved: Carved = None,
+    test: Annotated[
+        Path | None, Option(help="Review on this data. Default: DATA's val split.")
+    ] = None,
+    max_drop: MaxDrop = None,
+    old_classes: OldClasses = None,
     method: Method = None,
     preset: Preset = None,
     backbone: Backbone = None,
@@ -111,16 +135,18 @@ def add(
     overwrite: Overwrite = False,
 ) -> None:
     """Teach a model new classes, without its old data. Its own method and settings carry on."""
-    settings = _settings(context)
     foreseg.add(
         model,
         data,
         out,
         classes=classes,
+        carved=dict(pair.partition("=")[::2] for pair in carved or []),
+        test=test,
+        max_drop=max_drop,
         config=config,
         device=device,
         overwrite=overwrite,
-        **settings,
+        **_settings(context),
     )
 
 
@@ -128,12 +154,13 @@ def add(
 def eval(
     model: ModelFolder,
     data: Data,
+    split: Annotated[Literal["val", "train", "all"], Option(help="Which images.")] = "val",
     classes: Unnamed = None,
     json: Json = None,
     device: Device = None,
 ) -> None:
     """Score a model on whole validation images: IoU per class, and old, new and all means."""
-    foreseg.eval(model, data, classes=classes, json=json, device=device)
+    foreseg.eval(model, data, split=split, classes=classes, json=json, device=device)
 
 
 @app.command()
@@ -151,6 +178,23 @@ def predict(
 
 
 @app.command()
+def check(
+    data: Data,
+    out: Annotated[Path | None, Option(help="Where to write the sheet of overlays.")] = None,
+    json: Json = None,
+    classes: Unnamed = None,
+) -> None:
+    """Show how a data set is read: its layout, its classes, every problem, and overlays."""
+    foreseg.check(data, out=out, json=json, classes=classes.split(",") if classes else None)
+
+
+@app.command()
+def download(name: Annotated[str, Argument(help="voc or ade20k.")], folder: Path) -> None:
+    """Download one of the paper's data sets and lay it out in FOLDER."""
+    foreseg.download(name, folder)
+
+
+@app.command()
 def benchmark(
     context: Context,
     data: Data,
@@ -164,6 +208,7 @@ def benchmark(
     holdout: Annotated[
         bool, Option("--holdout", help="Score on 20% of train, for tuning.")
     ] = False,
+    old_classes: OldClasses = None,
     method: Annotated[str | None, _training("Such as prelearn,prelearn:init=mib,joint.")] = None,
     preset: Preset = None,
     backbone: Backbone = None,
@@ -191,8 +236,13 @@ def benchmark(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal
     try:
         app(prog_name="foreseg")
     except (ForesegError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except GateError as error:
+        print(f"Failed: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,4 +1,4 @@
-"""The one kind of error that a user is expected to act on."""
+"""The errors that a user is expected to act on."""
 
 
 class ForesegError(Exception):
@@ -6,3 +6,7 @@ class ForesegError(Exception):
 
     The command line prints it without a traceback and exits with status 2.
     """
+
+
+class GateError(Exception):
+    """A model was written, and falls short of a limit that the user set. The exit status is 1."""

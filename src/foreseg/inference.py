@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from foreseg import ranks
-from foreseg.console import track
 from foreseg.data.sample import Mask, Picture
 from foreseg.enlarging import best_class, enlarged_labels
 from foreseg.hardware import Hardware
@@ -41,7 +40,6 @@ class Predictor:
         items: Sequence[T],
         read: Callable[[T], Picture],
         finish: Callable[[T, Mask], R],
-        description: str,
     ) -> Iterator[R]:
         """`finish(item, prediction of read(item))` for this rank's share of `items`, in order."""
         starts = ranks.my_share(range(0, len(items), GROUP))
@@ -52,7 +50,7 @@ class Predictor:
             return finish(job[0], self._labels(*job[1]))
 
         jobs = zip(mine, self._in_batches(shrunk), strict=True)
-        return track(map_ahead(complete, jobs), description, len(mine))
+        return map_ahead(complete, jobs)
 
     def _in_batches(self, shrunk: Iterator[tuple[Picture, Size]]) -> Iterator[tuple[Tensor, Size]]:
         while group := list(islice(shrunk, GROUP)):

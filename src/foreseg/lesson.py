@@ -1,7 +1,7 @@
 """The one path by which every model comes to be, whether by `train`, `add` or `benchmark`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import torch
 
 from foreseg import memory, ranks
 from foreseg.cache import digest
+from foreseg.configuration import look_up
 from foreseg.console import say
 from foreseg.data import Split, class_key
 from foreseg.errors import ForesegError
@@ -33,6 +34,7 @@ class Lesson:
     split: Split
     labelled: Sequence[int]
     parent: Model | None = None
+    carved_from: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.names = [self.split.classes[index] for index in self.labelled]
@@ -42,6 +44,12 @@ class Lesson:
         self.classes = [*(self.known or self.split.classes[:1]), *self.added]
         ids = class_ids(self.split, self.classes)
         self.ids = {index: ids[index] for index in self.labelled}
+        self.carved = {
+            self._id_of(new, self.added, "class to carve out"): self._id_of(
+                old, self.known[1:], "old class"
+            )
+            for new, old in self.carved_from.items()
+        }
         self.samples = relabel(self.split, self.ids)
         if not any(sample.present for sample in self.samples):
             wanted = ", ".join(self.names) or "any class"
@@ -53,6 +61,7 @@ class Lesson:
         return {
             "method": self.method.name,
             "classes": self.names,
+            "carved": {self.classes[new]: self.classes[old] for new, old in self.carved.items()},
             "data": f"{len(self.samples)} images, {contents}",
             "parent": self.parent and digest(self.parent.description.lineage[-1].recipe),
             **self.settings.decisive(first_step=self.parent is None),
@@ -89,6 +98,8 @@ class Lesson:
             names=tuple(self.classes),
             hardware=hardware,
             run=run,
+            earlier_images=max(s.images for s in parent.description.lineage) if parent else 0,
+            carved=self.carved,
         )
         seed_torch(settings.seed, step.old_classes)
         if parent:
@@ -96,6 +107,10 @@ class Lesson:
         else:
             network, state = self.method.network_type(settings, step.classes, settings.weights), {}
         return self.method(network.to(hardware.device), settings, step), state
+
+    def _id_of(self, name: str, among: Sequence[str], kind: str) -> int:
+        found = look_up(kind, class_key(name), {class_key(known): known for known in among})
+        return list(map(class_key, self.classes)).index(class_key(found))
 
     def _describe(self, step: Step) -> Description:
         record = StepRecord(

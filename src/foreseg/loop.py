@@ -67,6 +67,7 @@ class Update:
         self.method, self.batches = method, batches
         settings, self.hardware = batches.settings, batches.step.hardware
         device = self.hardware.device
+        self.max_norm = None if batches.step.is_first else settings.max_gradient_norm
         if ranks.count() > 1 and self.hardware.is_gpu:
             nn.SyncBatchNorm.convert_sync_batchnorm(method)
         self.hardware.place(method)
@@ -104,6 +105,8 @@ class Update:
         torch.stack(list(losses.values())).sum().backward()
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         skipped = self.optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        if self.max_norm:  # the fused optimiser divides by this as it steps
+            self.optimiser.grad_scale = (norm / self.max_norm).clamp(min=1)  # type: ignore[attr-defined]
         self.optimiser.step()
         return {name: loss.detach() for name, loss in losses.items()} | {SKIPPED: skipped}
 
@@ -128,7 +131,7 @@ class Watch:
     """Stops a run whose loss stays non-finite, and mends what a passing fault left behind."""
 
     def __init__(self, method: nn.Module) -> None:
-        self.buffers = [buffer for buffer in method.buffers() if buffer.is_floating_point()]
+        self.buffers = [b for b in method.state_dict(keep_vars=True).values() if _is_statistic(b)]
         self.last_good = [buffer.clone() for buffer in self.buffers]
         self.names: list[str] = []
         self.recent: list[Tensor] = []
@@ -155,3 +158,7 @@ class Watch:
             good.copy_(buffer)
         self.skipped += skipped
         self.recent.clear()
+
+
+def _is_statistic(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not isinstance(tensor, nn.Parameter)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foreseg import ranks
-from foreseg.batches import Batches
+from foreseg.batches import Batches, at_stride
 from foreseg.cache import digest
 from foreseg.data.sample import BACKGROUND, Sample
 from foreseg.networks.base import Frozen, Network
@@ -73,7 +73,7 @@ def _old_classes_seen(network: Network, batches: Batches) -> Iterator[tuple[int,
     frozen = Frozen(network, step.hardware)
     for batch in batches.whole(ranks.my_share(range(len(step.samples)))):
         probability, classes = frozen(batch.images).logits.softmax(1).max(1)
-        unlabelled = batch.labels[:, stride // 2 :: stride, stride // 2 :: stride] == BACKGROUND
+        unlabelled = at_stride(batch.labels, stride) == BACKGROUND
         counted = unlabelled & (probability >= CONFIDENT) & (classes < step.old_classes)
         for index, found in zip(batch.index.tolist(), classes * counted, strict=True):
             yield index, set(found.unique().tolist()) - {BACKGROUND}

@@ -34,7 +34,7 @@ class Scores:
 
     @property
     def iou(self) -> dict[str, float | None]:
-        return dict(zip(self.classes, _iou(self.confusion), strict=True))
+        return dict(zip(self.classes, iou_per_class(self.confusion), strict=True))
 
     @property
     def false_positives(self) -> dict[str, int]:
@@ -44,11 +44,11 @@ class Scores:
 
     @property
     def old(self) -> float | None:
-        return _mean(_iou(self.confusion)[: self.old_classes])
+        return _mean(iou_per_class(self.confusion)[: self.old_classes])
 
     @property
     def new(self) -> float | None:
-        return _mean(_iou(self.confusion)[self.old_classes :])
+        return _mean(iou_per_class(self.confusion)[self.old_classes :])
 
     @property
     def miou(self) -> float | None:
@@ -59,7 +59,7 @@ class Scores:
         """The mean when background pixels are not scored at all: ADE20K's 150-class figure."""
         confusion = self.confusion.copy()
         confusion[BACKGROUND] = 0
-        return _mean(_iou(confusion))
+        return _mean(iou_per_class(confusion))
 
     def as_json(self) -> dict[str, Any]:
         names = "iou", "miou", "old", "new", "miou_without_background", "false_positives"
@@ -81,7 +81,7 @@ def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
 
 
-def _iou(confusion: Confusion) -> list[float | None]:
+def iou_per_class(confusion: Confusion) -> list[float | None]:
     right, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     return [
         float(100 * r / (t + p - r)) if t else None

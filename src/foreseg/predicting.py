@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from foreseg import ranks
-from foreseg.console import say
+from foreseg.console import say, track
 from foreseg.data import class_key, find_images, read_image
 from foreseg.data.sample import Mask
 from foreseg.errors import ForesegError
@@ -42,7 +42,8 @@ def predict(
                 folder / "overlays" / targets[source].with_suffix(".jpg"), content.getvalue()
             )
 
-    written = sum(1 for _ in loaded.predictor.map(list(targets), read_image, save, "Predicting"))
+    saved = loaded.predictor.map(list(targets), read_image, save)
+    written = sum(1 for _ in track(saved, "Predicting", len(targets) // ranks.count()))
     say(f"Wrote {sum(ranks.gather(written))} masks to {folder}.")
     return [folder / target for target in targets.values()]
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from json import dumps
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from foreseg import ranks
-from foreseg.console import say
+from foreseg.console import say, track
 from foreseg.data import Data, open_split
 from foreseg.data.sample import BACKGROUND, Mask, Sample, Split
 from foreseg.errors import ForesegError
@@ -23,17 +24,18 @@ def eval(
     model: str | Path | Model,
     data: Data,
     *,
+    split: Literal["val", "train", "all"] = "val",
     classes: Names | None = None,
     json: str | Path | None = None,
     device: str | None = None,
 ) -> Scores:
-    """Score `model` on the whole images of the `val` split of `data`.
+    """Score `model` on the whole images of a `split` of `data`.
 
     `classes` names the classes of data that does not name them itself.
     """
     loaded = model if isinstance(model, Model) else Model(model, device)
-    split = open_split(data, "val", names=listed(classes) if classes else None)
-    scores = score(loaded, split, "whole images")
+    images = open_split(data, split, names=listed(classes) if classes else None)
+    scores = score(loaded, images, "whole images")
     if json is not None:
         ranks.on_leader(lambda: write_file(Path(json), dumps(scores.as_json(), indent=2).encode()))
     scores.show()
@@ -53,7 +55,8 @@ def score(model: Model, split: Split, protocol: str) -> Scores:
     def compare(sample: Sample, prediction: Mask) -> Confusion:
         return count_pixels(sample.read_mask(), prediction, count)
 
-    counts = model.predictor.map(relabel(split, ids), lambda s: s.read_image(), compare, "Scoring")
+    predicted = model.predictor.map(relabel(split, ids), lambda s: s.read_image(), compare)
+    counts = track(predicted, "Scoring", len(split.samples) // ranks.count())
     confusion = np.sum(ranks.gather(sum(counts, np.zeros((count, count), np.int64))), axis=0)
     if unlabelled := sorted(set(range(count)) - set(ids.values())):
         # Where the data does not label a class, finding it in the background is no mistake.

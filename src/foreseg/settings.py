@@ -67,6 +67,10 @@ class LoopSettings(Settings):
     """A later step runs this many for each class that it labels, the background included."""
     lr: Annotated[PositiveFloat, Scope.FIRST] = 1e-2
     later_lr: Annotated[PositiveFloat, Scope.LATER] = 1e-3
+    classifier_lr_factor: Annotated[PositiveFloat, Scope.LATER] = 1.0
+    """In a later step, the classifier moves at this multiple of `later_lr`."""
+    max_gradient_norm: Annotated[PositiveFloat | None, Scope.LATER] = None
+    """Clips a later step's gradient, which frozen BatchNorm no longer holds in check."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 1e-4
     freeze_norm: Annotated[bool, Scope.LATER] = True

@@ -1,6 +1,7 @@
 """Everything that a method may know about the step it is learning."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from foreseg.data.sample import Sample
 from foreseg.hardware import Hardware
@@ -21,6 +22,10 @@ class Step:
     """The model's classes after the step."""
     hardware: Hardware
     run: RunFolder
+    earlier_images: int = 0
+    """How many images the largest of the earlier steps had."""
+    carved: Mapping[int, int] = field(default_factory=dict)
+    """For each class that is cut out of an old one on purpose, that old one."""
 
     @property
     def classes(self) -> int:

@@ -15,7 +15,7 @@ from foreseg.files import write_file
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_file(path, save(plain, {"crc32": _checksum(plain)}), durable=True)
+    write_file(path, save(plain, {"crc32": checksum(plain)}), durable=True)
 
 
 def load_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
@@ -26,7 +26,7 @@ def load_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
             tensors = {name: file.get_tensor(name) for name in names}
     except (OSError, SafetensorError) as error:
         raise ForesegError(f"{path} is missing or damaged ({error}). {remedy}") from error
-    if metadata.get("crc32") != _checksum(tensors):
+    if metadata.get("crc32") != checksum(tensors):
         raise ForesegError(f"{path} is damaged: its checksum does not match. {remedy}")
     return tensors
 
@@ -36,9 +36,9 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def checksum(tensors: Mapping[str, Tensor]) -> str:
     crc = 0
     for name in sorted(tensors):
         crc = zlib.crc32(name.encode(), crc)
-        crc = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, crc)
+        crc = zlib.crc32(tensors[name].cpu().flatten().view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"

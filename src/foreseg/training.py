@@ -1,16 +1,24 @@
 """`train` and `add`."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from foreseg import ranks
 from foreseg.configuration import explicit_values, look_up, preset_values, resolve, resolve_later
-from foreseg.data import Data, Split, open_split
-from foreseg.errors import ForesegError
+from foreseg.console import say
+from foreseg.data import Data, Split, hold_out, open_split
+from foreseg.errors import ForesegError, GateError
 from foreseg.hardware import Hardware
 from foreseg.lesson import Lesson
 from foreseg.methods import METHODS, Method
 from foreseg.model import Model
+from foreseg.review import Review
 from foreseg.scenario import Names, find_classes, listed
+
+REVIEWED_IMAGES = 100
+"""About this many at most, unless the review is a gate or has images of its own."""
 
 
 def train(
@@ -29,14 +37,19 @@ def train(
     any setting of the method; they win over the `config` file, which wins over the preset.
     """
     explicit = explicit_values(config, settings)
-    method = look_up("method", explicit.pop("method", "prelearn"), METHODS)
+    method = look_up("method", explicit.pop("method", "closed-form"), METHODS)
     preset = explicit.pop("preset", "small" if Hardware.choose(device).is_gpu else "cpu")
+    _check_known(explicit, method)
     split = open_split(data, "train", names=listed(classes) if classes else None)
     resolved = resolve(
         method.schema, method.defaults(preset_values(preset, split.layout)), explicit
     )
     labelled = range(1, len(split.classes)) if classes is None else _labelled(classes, split)
-    return Lesson(method, preset, resolved, split, labelled).teach(Path(out), device, overwrite)
+    if absent := [split.classes[index] for index in sorted(set(labelled) - _present(split))]:
+        say(f"These classes keep their ids, but no image shows them: {', '.join(absent)}.")
+    folder = Lesson(method, preset, resolved, split, labelled).teach(Path(out), device, overwrite)
+    say(f"Wrote the model {folder}.")
+    return folder
 
 
 def add(
@@ -45,6 +58,9 @@ def add(
     out: str | Path,
     *,
     classes: Names | None = None,
+    carved: Mapping[str, str] | None = None,
+    test: Data | None = None,
+    max_drop: float | None = None,
     config: str | Path | None = None,
     device: str | None = None,
     overwrite: bool = False,
@@ -54,20 +70,54 @@ def add(
 
     Classes are matched by name: new ones get the next ids, and known ones get more examples.
     The model's own method and settings hold unless `settings` or `config` say otherwise.
+    `carved` names, for a new class that is cut out of an old one on purpose, that old class.
+
+    It ends by comparing the two models on the `val` split of `test`, or else of `data`, in a table
+    and in the page `<out>-review.html`. If an old class drops by more than `max_drop` points, the
+    model is still written, and `GateError` is raised.
     """
     explicit = explicit_values(config, settings)
     parent = Model(model, device)
     before = parent.description
     method = look_up("method", explicit.pop("method", before.method), METHODS)
     _check_follows(method, parent)
-    preset = explicit.pop("preset", before.preset)
-    split = open_split(data, "train", names=listed(classes) if classes else None)
+    preset, hint = explicit.pop("preset", before.preset), listed(classes) if classes else None
+    _check_known(explicit, method)
+    split = open_split(data, "train", names=hint)
     defaults = method.defaults(preset_values(preset, split.layout))
     own = resolve(method.schema, defaults | parent.settings.shared_with(method.schema), {})
     resolved = resolve_later(own, {} if preset == before.preset else defaults, explicit)
     labelled = sorted(_present(split)) if classes is None else _labelled(classes, split)
-    lesson = Lesson(method, preset, resolved, split, labelled, parent)
-    return lesson.teach(Path(out), device, overwrite)
+    lesson = Lesson(method, preset, resolved, split, labelled, parent, carved or {})
+    images = open_split(data if test is None else test, "val", names=hint)
+    if test is None and max_drop is None and len(images.samples) > REVIEWED_IMAGES:
+        _, some = hold_out(images.samples, REVIEWED_IMAGES / len(images.samples))
+        images = replace(images, samples=some)
+    if max_drop is not None and not max_drop >= 0:
+        raise ForesegError(f"max_drop is a number of points, 0 or more, not {max_drop}.")
+    folder = lesson.teach(Path(out), device, overwrite)
+    _conclude(Review(parent, Model(folder, device), images, lesson.carved), folder, max_drop)
+    return folder
+
+
+def _conclude(review: Review, folder: Path, max_drop: float | None) -> None:
+    # The page shows the user's images, so it stays out of the folder that gets shipped.
+    page = Path(f"{folder.absolute()}-review.html")
+    ranks.on_leader(lambda: review.write(page, max_drop))
+    review.show()
+    say(f"Wrote the model {folder} and its review {page}.")
+    if max_drop is not None and (failures := review.failures(max_drop)):
+        drops = ", ".join(f"{row.name} by {row.drop:.1f}" for row in failures)
+        raise GateError(f"Old classes dropped by more than {max_drop:g} points: {drops}.")
+
+
+def _check_known(settings: Mapping[str, Any], method: type[Method]) -> None:
+    for name in settings.keys() - method.schema.model_fields.keys():
+        if others := [m.name for m in METHODS.values() if name in m.schema.model_fields]:
+            raise ForesegError(
+                f"The method {method.name} has no setting {name!r}. Leave it out, or choose a "
+                f"--method that has: {', '.join(others)}."
+            )
 
 
 def _check_follows(method: type[Method], parent: Model) -> None:

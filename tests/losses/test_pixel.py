@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from foreseg.data.sample import IGNORE
-from foreseg.losses.pixel import confident_class, cross_entropy, mean_factor, unbiased_distillation
+from foreseg.losses.pixel import (
+    confident_class,
+    cross_entropy,
+    mean_factor,
+    unbiased_cross_entropy,
+    unbiased_distillation,
+)
 from foreseg.methods.baseline import split_background
 
 
@@ -63,3 +69,9 @@ def test_mib_initialisation_splits_the_background_and_leaves_old_classes():
     after = (features @ split_background(rows, 2).T).softmax(1)
     torch.testing.assert_close(after[:, 1:4], before[:, 1:])
     torch.testing.assert_close(after[:, [0, 4, 5]], before[:, [0, 0, 0]] / 3)
+
+
+def test_unbiased_cross_entropy_lets_the_background_be_any_unlabelled_class():
+    logits, others = pixel(0.2, 0.3, 0.5).expand(1, 3, 1, 4), torch.tensor([True, True, False])
+    loss = unbiased_cross_entropy(logits, torch.tensor([[[0, 1, 2, IGNORE]]]), others)
+    assert loss.item() == pytest.approx(3 * math.log(2))

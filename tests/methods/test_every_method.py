@@ -114,13 +114,13 @@ def test_the_teacher_and_frozen_statistics_never_change(method, first_model, sce
     def fixed():
         return [dict(student.named_buffers()), *(teacher.state_dict() for teacher in teachers)]
 
-    before, rows = copy.deepcopy(fixed()), student.rows
+    before, parameters = copy.deepcopy((fixed(), list(learner.parameters())))
     update = Update(learner, batches)
     update.set_lr(0.1)
     for canvases in batches.training(range(2)):
         update(canvases)
     torch.testing.assert_close(fixed(), before, rtol=0, atol=0)
-    assert not student.rows.equal(rows)
+    assert not all(map(torch.equal, parameters, learner.parameters()))
 
 
 @pytest.mark.parametrize("method", LOOPING)

@@ -25,8 +25,22 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
 
 
-def unbiased_distillation(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
-    """L_kd: MiB's distillation with a temperature, summed over all pixels.
+def unbiased_cross_entropy(logits: Tensor, labels: Tensor, others: Tensor) -> Tensor:
+    """MiB's cross-entropy, summed over the pixels whose label is not `IGNORE`.
+
+    `others` marks, of shape (classes,), the classes that the labels do not tell apart. A pixel
+    labelled as one of them, such as the background, may be any of them.
+    """
+    log_p, known = logits.log_softmax(1), labels.clamp(min=0)
+    any_other = log_p.masked_fill(~others[:, None, None], -torch.inf).logsumexp(1)
+    log_likelihood = torch.where(others[known], any_other, log_p.gather(1, known[:, None])[:, 0])
+    return -(log_likelihood * (labels != IGNORE)).sum()
+
+
+def unbiased_distillation(
+    logits: Tensor, teacher_logits: Tensor, temperature: float, where: Tensor | None = None
+) -> Tensor:
+    """L_kd: MiB's distillation with a temperature, summed over all pixels, or those in `where`.
 
     The teacher calls the new classes background, so their probabilities are added to the
     student's background before the two are compared. As in MiB, the cross-entropy is divided by
@@ -37,6 +51,8 @@ def unbiased_distillation(logits: Tensor, teacher_logits: Tensor, temperature: f
     merged = torch.cat([background, new], 1).logsumexp(1, keepdim=True)
     student = torch.cat([merged, kept], 1).log_softmax(1)
     teacher = (teacher_logits / temperature).softmax(1)
+    if where is not None:
+        teacher = teacher * where[:, None]
     return (teacher * student).sum() * (-(temperature**2) / old)
 
 

@@ -67,6 +67,7 @@ class Baseline(LoopMethod):
             ce_factor=mean_factor(labels != IGNORE),
             kd_factor=self.alpha / labels.numel(),
             temperature=self.settings.kd_temperature,
+            carved=tuple(self.step.carved),
         )
         return losses, output, labels
 
@@ -112,8 +113,11 @@ def _pixel_losses(
     ce_factor: Tensor,
     kd_factor: float,
     temperature: float,
+    carved: tuple[int, ...],
 ) -> dict[str, Tensor]:
+    # On a class that is carved out of an old one, the teacher is known to be wrong.
+    taught = torch.stack([labels != c for c in carved]).all(0) if carved else None
     return {
         "ce": ce_factor * cross_entropy(logits, labels),
-        "kd": kd_factor * unbiased_distillation(logits, teacher_logits, temperature),
+        "kd": kd_factor * unbiased_distillation(logits, teacher_logits, temperature, taught),
     }

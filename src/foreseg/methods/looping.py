@@ -1,6 +1,6 @@
 """The base of all methods that train DeepLab-V3 in the shared loop."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ class LoopMethod(Method):
     """
 
     schema = LoopSettings
-    network_type = DeepLab
+    network_type: ClassVar[type[DeepLab]] = DeepLab
     network: DeepLab
     settings: LoopSettings
 
@@ -82,7 +82,8 @@ class LoopMethod(Method):
 
     def lr_factor(self, parameter: str) -> float:
         """The multiple of the learning rate at which the named parameter moves."""
-        return 1.0
+        boosted = parameter.startswith("network.classifier.") and not self.step.is_first
+        return self.settings.classifier_lr_factor if boosted else 1.0
 
     def networks(self) -> list[nn.Module]:
         """All that run in an iteration, for the loop to compile."""

@@ -1,5 +1,6 @@
 """The paper's method: learn ahead, from what lies unlabelled, the classes that will come later."""
 
+import math
 from typing import Annotated, Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from foreseg import ranks
 from foreseg.augment import crop_maps
 from foreseg.auxiliary import AuxiliaryClassifier
-from foreseg.batches import Batch, Batches, MapReader
+from foreseg.batches import Batch, Batches, MapReader, at_stride
 from foreseg.data.sample import BACKGROUND
 from foreseg.errors import ForesegError
 from foreseg.losses.contrast import (
@@ -27,7 +28,7 @@ from foreseg.networks.base import Frozen
 from foreseg.networks.deeplab import DeepLab
 from foreseg.segments.affinity import affinity_segments
 from foreseg.segments.visual import VisualSegments
-from foreseg.settings import Scope
+from foreseg.settings import LoopSettings, Scope
 from foreseg.step import Step
 from foreseg.tensor_files import under
 
@@ -37,12 +38,11 @@ CLUSTERED_IMAGES = 2048
 """At most about this many images give their segments to the auxiliary clusters."""
 
 
-class PrelearnSettings(Distilling):
+class Prelearning(LoopSettings):
     visual: bool = True
     """Contrast over visual segments."""
     affinity: bool = True
     """Contrast over feature-affinity segments."""
-    init: Annotated[Literal["auxiliary", "mib", "random"], Scope.LATER] = "auxiliary"
 
     beta: NonNegativeFloat = 0.2
     """The weight of the contrast in Eq. 5."""
@@ -60,6 +60,12 @@ class PrelearnSettings(Distilling):
     """The threshold on Eq. 3."""
     auxiliary_classes: Annotated[int, Field(ge=2), Scope.FIRST] = 64
     auxiliary_lr_factor: PositiveFloat = 10.0
+
+
+class PrelearnSettings(Distilling, Prelearning):
+    init: Annotated[Literal["auxiliary", "mib", "random"], Scope.LATER] = "auxiliary"
+    max_prior_shift: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
+    """The limit on `Prelearn.prior_shift`. The paper has none of it."""
 
 
 class Prelearn(Baseline):
@@ -112,6 +118,7 @@ class Prelearn(Baseline):
             rows = self.network.rows
             offsets = self.auxiliary.nearest(self._new_class_means(self.teacher, batches))
             self.network.set_rows(torch.cat([rows, rows[BACKGROUND] + offsets]))
+            self._shift_new_classes(self.prior_shift)
 
     @torch.no_grad()
     def begin_epoch(self, epoch: int, batches: Batches) -> None:
@@ -175,11 +182,32 @@ class Prelearn(Baseline):
         return losses
 
     def end_step(self, batches: Batches) -> Tensors:
+        self._shift_new_classes(-self.prior_shift)
         projection = self.projection.state_dict(prefix="projection.")
         return projection | self.auxiliary.state_dict(prefix="auxiliary.")
 
     def lr_factor(self, parameter: str) -> float:
-        return self.settings.auxiliary_lr_factor if parameter.startswith("auxiliary.") else 1.0
+        if parameter.startswith("auxiliary."):
+            return self.settings.auxiliary_lr_factor
+        return super().lr_factor(parameter)
+
+    @property
+    def prior_shift(self) -> float:
+        """How much likelier a new class is in this step's images than at large, in log-odds.
+
+        The step's images were picked for holding it, while its auxiliary row was learned on all
+        images. Raising its bias for the length of the step spares the network from learning the
+        difference, and lowering it again afterwards keeps the class from being seen everywhere.
+        """
+        if self.step.is_first or self.settings.init != "auxiliary":
+            return 0.0
+        enrichment = max(1, self.step.earlier_images / len(self.step.samples))
+        return min(math.log(enrichment), self.settings.max_prior_shift)
+
+    def _shift_new_classes(self, amount: float) -> None:
+        rows = self.network.rows
+        rows[self.step.old_classes :, -1] += amount
+        self.network.set_rows(rows)
 
     def _new_class_means(self, network: Frozen, batches: Batches) -> Tensor:
         """(new classes, width): the mean feature of each new class's labelled pixels."""
@@ -202,5 +230,4 @@ class Prelearn(Baseline):
 
     def _at_grid(self, labels: Tensor) -> Tensor:
         """(batch, crop, crop) labels as (batch, side²), taken at the middle of each cell."""
-        stride = self.settings.embedding_stride
-        return labels[:, stride // 2 :: stride, stride // 2 :: stride].flatten(1)
+        return at_stride(labels, self.settings.embedding_stride).flatten(1)

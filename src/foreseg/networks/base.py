@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import timm
 import torch
@@ -44,20 +44,23 @@ class Network(nn.Module):
         """The size at which a whole image of this shape is run."""
         raise NotImplementedError
 
-    def harden(self, dtype: torch.dtype) -> None:
-        """Give up being trained in return for faster inference in `dtype`."""
-        self.backbone.to(dtype)
+    def harden(self, hardware: Hardware) -> None:
+        """Give up being trained in return for faster inference on `hardware`."""
+        self.backbone.to(hardware.dtype)
 
 
-class Frozen:
+N = TypeVar("N", bound=Network)
+
+
+class Frozen(Generic[N]):
     """A hardened snapshot of a network.
 
     It is not a module, so no `train()`, optimiser or checkpoint of its owner can reach it.
     """
 
-    def __init__(self, network: Network, hardware: Hardware) -> None:
+    def __init__(self, network: N, hardware: Hardware) -> None:
         self.network = copy.deepcopy(network).eval().requires_grad_(False)
-        self.network.harden(hardware.dtype)
+        self.network.harden(hardware)
         hardware.place(self.network)
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from foreseg.hardware import Hardware
 from foreseg.networks.base import Network, Output, create_backbone
 from foreseg.resizing import Size, scaled
 from foreseg.settings import LoopSettings
@@ -23,7 +24,7 @@ class DeepLab(Network):
                 weights,
                 needs="a ResNet, such as resnet18.tv_in1k",
                 features_only=True,
-                out_indices=(-1,),
+                out_indices=(-2, -1),
                 output_stride=settings.output_stride,
             )
         )
@@ -36,13 +37,13 @@ class DeepLab(Network):
         self.classifier = nn.Conv2d(width, classes, 1)
 
     def forward(self, images: Tensor) -> Output:
-        features = self.decode(self.backbone(self.normalise(images))[-1])
+        features = self.decode(self.backbone(self.normalise(images)))
         with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
             return Output(features, self.classifier(features))
 
-    def decode(self, encoded: Tensor) -> Tensor:
-        """From the backbone's output to the classifier's input."""
-        return self.head(encoded).float()
+    def decode(self, stages: list[Tensor]) -> Tensor:
+        """From the backbone's last two stages to the classifier's input."""
+        return self.head(stages[-1]).float()
 
     def input_size(self, height: int, width: int) -> Size:
         """The scale of training: the short side is the crop's."""
@@ -51,11 +52,11 @@ class DeepLab(Network):
         down, across = scaled((height, width), self.crop / short / 16)
         return 16 * down, 16 * across
 
-    def harden(self, dtype: torch.dtype) -> None:
+    def harden(self, hardware: Hardware) -> None:
         for parent in list(self.modules()):
             _fold_norms(parent)
-        self.backbone.to(dtype)
-        self.head.to(dtype)
+        super().harden(hardware)
+        self.head.to(hardware.dtype)
 
     @property
     def rows(self) -> Tensor:

@@ -1,0 +1,54 @@
+"""DeepLab-V3 whose classifier also sees the backbone, past the head."""
+
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from foreseg.networks.deeplab import DeepLab
+from foreseg.settings import LoopSettings, Scope
+
+
+class WideSettings(LoopSettings):
+    side_width: Annotated[PositiveInt, Scope.FIRST] = 256
+    """How many principal components of the backbone's last two stages the classifier gets."""
+
+
+class WideDeepLab(DeepLab):
+    """The head keeps little of what its classes did not need, while the backbone still has it.
+
+    A class that is added to fixed features gets its room from this side path.
+    """
+
+    def __init__(self, settings: WideSettings, classes: int, weights: str) -> None:
+        super().__init__(settings, classes, weights)
+        self.side = nn.Conv2d(sum(self.backbone.feature_info.channels()), settings.side_width, 1)
+        self.classifier = nn.Conv2d(settings.head_width + settings.side_width, classes, 1)
+
+    def decode(self, stages: list[Tensor]) -> Tensor:
+        return torch.cat([super().decode(stages), self.side(join_stages(stages))], 1)
+
+    @torch.no_grad()
+    def fit_side(self, points: Tensor) -> None:
+        """Make the side path the leading components of (n, channels) `join_stages` vectors.
+
+        They are half whitened, so that gradient descent reaches the small ones without their noise
+        taking over.
+        """
+        stages = points.split(self.backbone.feature_info.channels(), 1)
+        scale = torch.cat([s.std(correction=0).clamp(min=1e-6).expand(s.shape[1]) for s in stages])
+        variances, basis = torch.linalg.eigh(torch.cov((points / scale).T, correction=0).double())
+        count = min(self.side.out_channels, len(basis))
+        variances, basis = variances[-count:].clamp(min=1e-4), basis[:, -count:]
+        weight = (basis / variances**0.25 / variances.sqrt().mean().sqrt()).T.float() / scale
+        weight = F.pad(weight, (0, 0, 0, self.side.out_channels - count))
+        self.side.load_state_dict(
+            {"weight": weight[..., None, None], "bias": -weight @ points.mean(0)}
+        )
+
+
+def join_stages(stages: list[Tensor]) -> Tensor:
+    *_, height, width = stages[-1].shape
+    return torch.cat([F.adaptive_avg_pool2d(s, (height, width)) for s in stages], 1).float()

@@ -1,0 +1,48 @@
+"""Which images, and which of their labels, are already in the sums. It holds no image."""
+
+import base64
+import json
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Entry:
+    labelled: frozenset[int] = frozenset()
+    """The classes whose labels in this image have been entered."""
+    packed_guesses: str = ""
+    """The old classes that were filled in, cell by cell, so that true labels can replace them."""
+
+    @classmethod
+    def of(cls, labelled: frozenset[int], guesses: Tensor) -> "Entry":
+        content = guesses.cpu().numpy().astype("<i2").tobytes()
+        return cls(
+            labelled, base64.b64encode(zlib.compress(content)).decode() if guesses.any() else ""
+        )
+
+    def guesses(self, like: Tensor) -> Tensor:
+        """A class id for each cell of `like`, 0 where nothing was filled in."""
+        if not self.packed_guesses:
+            return torch.zeros_like(like, dtype=torch.long)
+        cells = np.frombuffer(zlib.decompress(base64.b64decode(self.packed_guesses)), "<i2")
+        return torch.tensor(cells, dtype=torch.long, device=like.device).view_as(like)
+
+
+Ledger = dict[str, Entry]
+"""By the digest of an image's content."""
+
+
+def pack(ledger: Ledger) -> Tensor:
+    plain = {key: [sorted(entry.labelled), entry.packed_guesses] for key, entry in ledger.items()}
+    return torch.frombuffer(
+        bytearray(json.dumps(plain, sort_keys=True).encode()), dtype=torch.uint8
+    )
+
+
+def unpack(packed: Tensor) -> Ledger:
+    plain = json.loads(packed.numpy().tobytes())
+    return {key: Entry(frozenset(labelled), guesses) for key, (labelled, guesses) in plain.items()}
