@@ -134,8 +134,11 @@ def measure(
     update.set_lr(1e-4)
     with update.accelerated(repeats) as iterate:
         figures["start_up_s"] = seconds(lambda: list(map(iterate, ready)), 1, hardware)
-        method.begin_epoch(1, batches)
-        selection = seconds(lambda: method.begin_epoch(1, batches), 1, hardware) / batches.per_epoch
+        method.begin_epoch(1, batches, range(batches.per_epoch))
+        selection = (
+            seconds(lambda: method.begin_epoch(1, batches, range(batches.per_epoch)), 1, hardware)
+            / batches.per_epoch
+        )
         on_card, files = cycle(ready), batches.training(range(10**6))
         ours = seconds(lambda: iterate(next(on_card)), repeats, hardware)
         fed = seconds(lambda: iterate(next(files).to(hardware.device)), repeats, hardware)

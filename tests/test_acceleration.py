@@ -28,7 +28,7 @@ def test_compiled_steps_equal_eager_ones_and_more_classes_compile_nothing(
     scenes, tmp_path, compilations
 ):
     settings = tiny(
-        "baseline", backbone="resnet18", iterations=2, iterations_per_class=1, batch_size=7
+        "baseline", backbone="resnet18", iterations=2, iterations_per_class=1, batch_size=4
     )
     first = foreseg.train(scenes, tmp_path / "first", classes=OLD, **settings)
     balloon, kite = NEW.split(",")

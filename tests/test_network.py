@@ -2,7 +2,9 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+from tiny import tiny
 
+import foreseg
 from foreseg import ForesegError
 from foreseg.hardware import Hardware
 from foreseg.networks.base import Frozen
@@ -65,3 +67,10 @@ def test_without_a_network_the_message_says_how_to_give_a_file(monkeypatch, tmp_
 def test_an_unfit_backbone_is_refused(backbone):
     with pytest.raises(ForesegError, match=f"{backbone}.*needs a ResNet"):
         network(backbone)
+
+
+def test_a_backbone_with_computed_buffers_loads(scenes, tmp_path):
+    model = foreseg.train(
+        scenes, tmp_path / "m", **tiny("finetune", backbone="resnetblur18", iterations=1)
+    )
+    assert foreseg.load(model).predict(scenes / "images/val/val0000.png").shape == (128, 128)

@@ -38,6 +38,7 @@ for name, arguments, options in json.loads(Path(sys.argv[1]).read_text()):
 """
 
 NO_CONTRAST = {"method": "baseline", "classes": NEW, "later_lr": 0.05, "max_entropy": 0.99}
+FULL = tiny("prelearn", iterations=30, memory=4, checkpoint_seconds=0) | {"classes": OLD}
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +46,15 @@ def job(scenes, first_model, tmp_path_factory):
     """Runs all the calls in one job, since starting one takes longer than they do."""
     folder, first = tmp_path_factory.mktemp("ranks"), first_model("prelearn")
     write_scenes(folder / "odd", train=1, val=71)
-    full = tiny("prelearn", iterations=30, memory=4, checkpoint_seconds=0) | {"classes": OLD}
     calls = [
         ("add", [first, scenes, folder / "plain"], NO_CONTRAST),
-        ("train", [scenes, folder / "first"], full),
-        ("train", [scenes, folder / "resumed"], full | {"stop": True}),
-        ("train", [scenes, folder / "resumed"], full),
+        ("train", [scenes, folder / "first"], FULL),
+        ("train", [scenes, folder / "resumed"], FULL | {"stop": True}),
+        ("train", [scenes, folder / "resumed"], FULL),
+        ("train", [scenes, folder / "halted"], FULL | {"stop": True}),
+        ("train", [scenes, folder / "closed"], tiny("closed-form") | {"classes": OLD}),
+        ("train", [scenes, folder / "stats"], tiny("prelearn-stats") | {"classes": OLD}),
+        ("add", [folder / "stats", scenes, folder / "stats-later"], {"classes": NEW}),
         ("add", [folder / "first", scenes, folder / "later"], {"classes": NEW}),
         ("eval", [folder / "later", folder / "odd"], {"json": folder / "scores.json"}),
         ("predict", [folder / "later", folder / "odd/images/val", folder / "masks"], {}),
@@ -88,6 +92,19 @@ def test_the_full_method_trains_and_records_its_ranks(job):
 
 def test_two_ranks_resume_exactly(job):
     assert_same_model(job / "resumed", job / "first")
+
+
+def test_one_rank_finishes_what_two_began(job, scenes, capsys):
+    foreseg.train(scenes, job / "halted", **FULL)
+    assert "Continuing from iteration 20" in capsys.readouterr().err
+
+
+def test_sums_and_statistics_cover_every_image_once(job, first_model):
+    torch.testing.assert_close(
+        tensors_of(job / "closed"), tensors_of(first_model("closed-form")), atol=1e-3, rtol=1e-4
+    )
+    assert tensors_of(job / "stats")["state.counts"].sum() == 16 * 2 * 2
+    assert foreseg.load(job / "stats-later").classes[-1] == "kite"
 
 
 def test_each_image_is_scored_and_predicted_once(job):

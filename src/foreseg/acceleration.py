@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
 
 C = TypeVar("C", bound=Callable[..., Any])
 T = TypeVar("T", bound=tuple[Tensor, ...])
@@ -26,22 +27,29 @@ def fused(function: C) -> C:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Any:
-    return torch.compile(function, dynamic=True, fullgraph=True)
+    return torch.compile(function, dynamic=True)
 
 
 @contextmanager
-def compiling(networks: Iterable[nn.Module]) -> Iterator[None]:
+def compiling(networks: Iterable[nn.Module], *, or_eager: bool) -> Iterator[None]:
     """Compile the blocks that repeat in `networks`, and whatever goes through `fused`.
 
     Identical blocks share one compilation, so four cover 29 of ResNet-101's 33. None of them
-    depends on the number of classes.
+    depends on the number of classes. With `or_eager`, what fails to compile, for want of a C
+    compiler say, runs as it is after a warning.
     """
     blocks = [block for network in networks for block in _repeated_blocks(network)]
     for block in blocks:
-        block.compile(dynamic=False, fullgraph=True)
+        block.compile(dynamic=False)
     token = _fusing.set(True)
     try:
-        with torch._dynamo.config.patch(recompile_limit=64):
+        with (
+            torch._dynamo.config.patch(
+                recompile_limit=64, specialize_float=True, suppress_errors=or_eager
+            ),
+            # A class count that happens to equal the batch size must not be tied to it.
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
             yield
     finally:
         _fusing.reset(token)

@@ -6,7 +6,6 @@ straight to its place, and any number of ranks share out the very same global ba
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +73,7 @@ class Batches:
         self.samples = step.all_samples
         self.per_epoch = max(1, len(step.samples) // settings.batch_size)
         fits = len(self.samples) * settings.image_size**2 * (5 + len(maps)) <= DECODED_BYTES
-        self._read = lru_cache(maxsize=None if fits else 0)(self._decode)
+        self._decoded: dict[int, list[NDArray]] | None = {} if fits else None
 
     def training(self, iterations: range) -> Iterator[Canvases]:
         """This rank's share of each iteration's batch."""
@@ -149,6 +148,13 @@ class Batches:
             for layer, other in enumerate(others):
                 maps[row, layer, :height, :width] = other
         return Canvases(*blanks)
+
+    def _read(self, index: int) -> list[NDArray]:
+        if self._decoded is None:
+            return self._decode(index)
+        if index not in self._decoded:
+            self._decoded[index] = self._decode(index)
+        return self._decoded[index]
 
     def _decode(self, index: int) -> list[NDArray]:
         sample = self.samples[index]

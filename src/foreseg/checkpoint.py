@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from foreseg import ranks
 from foreseg.run_folder import RunFolder
-from foreseg.tensor_files import load_tensors, save_tensors, under
+from foreseg.tensor_files import checksum, load_tensors, save_tensors, under
 
 
 class Checkpoint:
@@ -33,8 +33,11 @@ class Checkpoint:
         if not self.path.exists():
             return 0
         saved = load_tensors(self.path, "Delete it to start this step again.")
-        own = under(f"rank{ranks.rank()}.", saved)
-        self.method.load_state_dict(under("method.", saved) | own)
+        state = under("method.", saved) | under(f"rank{ranks.rank()}.", saved)
+        for name, buffer in self.method.named_buffers():
+            if name in state and state[name].shape != buffer.shape:
+                state[name] = buffer  # sized for another number of ranks, so it starts afresh
+        self.method.load_state_dict(state)
         for name, tensor in self.momentum.items():
             tensor.copy_(saved[f"momentum.{name}"])
         self.run.started = time.monotonic() - saved["seconds"].item()
@@ -51,10 +54,12 @@ class Checkpoint:
         tensors |= {f"method.{name}": tensor for name, tensor in state.items()}
         tensors |= {f"momentum.{name}": tensor for name, tensor in self.momentum.items()}
         # Ranks agree on the parameters, but each has its own buffers, such as banked negatives.
-        buffers = {name: b.cpu() for name, b in self.method.named_buffers() if name in state}
-        for rank, theirs in list(enumerate(ranks.gather(buffers)))[1:]:
-            differing = {name: b for name, b in theirs.items() if not b.equal(buffers[name])}
-            tensors |= {f"rank{rank}.{name}": buffer for name, buffer in differing.items()}
+        buffers = {name: b for name, b in self.method.named_buffers() if name in state}
+        sums = {name: checksum({name: buffer}) for name, buffer in buffers.items()}
+        leader = ranks.on_leader(lambda: sums)
+        own = {name: buffers[name].cpu() for name in sums if sums[name] != leader[name]}
+        for rank, theirs in enumerate(ranks.gather(own)):
+            tensors |= {f"rank{rank}.{name}": buffer for name, buffer in theirs.items()}
         ranks.on_leader(lambda: save_tensors(self.path, tensors))
         self._schedule(took=time.monotonic() - began)
 

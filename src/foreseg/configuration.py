@@ -14,11 +14,16 @@ from foreseg.settings import Scope, Settings
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
+_SHORT_SCHEDULE = {"ample_share": 0.3, "max_gradient_norm": 10, "max_prior_shift": 2}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "batch_size": 16,
         "iterations": None,
         "iterations_per_class": None,
+        "ample_share": 0,
+        "max_gradient_norm": None,
+        "max_prior_shift": 0,
     },
     "small": {
         "backbone": "resnet18.tv_in1k",
@@ -28,6 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 16,
         "iterations": 1200,
         "iterations_per_class": 75,
+        **_SHORT_SCHEDULE,
     },
     "cpu": {
         "backbone": "resnet18.tv_in1k",
@@ -39,6 +45,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations": 800,
         "iterations_per_class": 50,
         "anchors": 128,
+        "alpha": 20,
+        **_SHORT_SCHEDULE,
     },
 }
 """A preset may name settings of any method; those that the chosen one lacks do not apply."""

@@ -1,7 +1,9 @@
 """Running a network over many images: read on threads, batch by shape, finish on threads."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import TypeVar
 
@@ -30,6 +32,8 @@ class Predictor:
 
     def __init__(self, network: Network, hardware: Hardware) -> None:
         self.frozen, self.hardware = Frozen(network, hardware), hardware
+        # On a GPU threads gain nothing by enlarging at once, and each would hold its own band.
+        self._turn = threading.Lock() if hardware.is_gpu else nullcontext()
 
     def predict(self, image: Picture) -> Mask:
         small, size = self._shrink(image)
@@ -75,4 +79,5 @@ class Predictor:
         return self.frozen(batch.permute(0, 3, 1, 2)).logits
 
     def _labels(self, logits: Tensor, size: Size) -> Mask:
-        return enlarged_labels(best_class, logits[None], size)[0].cpu().numpy()
+        with self._turn:
+            return enlarged_labels(best_class, logits[None], size)[0].cpu().numpy()

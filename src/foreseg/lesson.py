@@ -90,6 +90,8 @@ class Lesson:
         """The method, holding the network as it is before the step, and the state left for it."""
         parent, settings = self.parent, self.settings
         replays = parent and all(getattr(s, "memory", 0) for s in (settings, parent.settings))
+        if parent and getattr(settings, "memory", 0) and not replays:
+            say(f"{parent.folder} kept no images, so replay begins with the step after this one.")
         step = Step(
             samples=self.samples,
             memory=memory.as_samples(parent.read("memory")) if parent and replays else (),

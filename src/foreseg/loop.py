@@ -1,11 +1,13 @@
 """The training loop that every method shares. It knows none of them by name."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 CHECK_EVERY = 20
 """Iterations between the only moments at which the host waits for the device."""
+FEWEST_EPOCHS = 4
+"""A step that sees its images fewer times is cut into this many parts for `begin_epoch`."""
 SKIPPED = "skipped"
 
 
@@ -34,14 +38,15 @@ def fit(
     if done := checkpoint.restore():
         say(f"Continuing from iteration {done} of {iterations}.")
     watch = Watch(method)
+    per_epoch = min(batches.per_epoch, math.ceil(iterations / FEWEST_EPOCHS))
     remaining = range(done, iterations)
     with update.accelerated(len(remaining)) as iterate:
         feed = zip(remaining, batches.training(remaining), strict=True)
         for iteration, canvases in track(feed, "Training", len(remaining)):
-            epoch, place = divmod(iteration, batches.per_epoch)
+            epoch, place = divmod(iteration, per_epoch)
             if place == 0:
                 seed_torch(settings.seed, step.old_classes, epoch)
-                method.begin_epoch(epoch, batches)
+                method.begin_epoch(epoch, batches, range(iterations)[iteration:][:per_epoch])
             seed_torch(settings.seed, step.old_classes, iteration, 1 + ranks.rank())
             update.set_lr(lr * (1 - iteration / iterations) ** 0.9)
             watch.add(iterate(canvases.to(step.hardware.device)))
@@ -69,7 +74,7 @@ class Update:
         device = self.hardware.device
         self.max_norm = None if batches.step.is_first else settings.max_gradient_norm
         if ranks.count() > 1 and self.hardware.is_gpu:
-            nn.SyncBatchNorm.convert_sync_batchnorm(method)
+            convert_sync_batchnorm(method)
         self.hardware.place(method)
         method.train()
         self.losses: nn.Module = method
@@ -122,7 +127,7 @@ class Update:
                 stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
                 cudnn.benchmark = True
             if repays or settings.speedup == "compile":
-                stack.enter_context(compiling(self.method.networks()))
+                stack.enter_context(compiling(self.method.networks(), or_eager=repays))
             captures = on_gpu and ranks.count() == 1 and settings.speedup != "eager"
             yield captured(self) if captures else self
 
@@ -144,7 +149,7 @@ class Watch:
     def check(self, done: int) -> None:
         recent = dict(zip(self.names, ranks.total(torch.stack(self.recent)).cpu().T, strict=True))
         skipped = int(recent[SKIPPED].count_nonzero())
-        if 2 * skipped > len(self.recent):
+        if 2 * skipped > CHECK_EVERY or skipped == done:
             terms = [name for name, values in recent.items() if not values.isfinite().all()]
             raise ForesegError(
                 f"Training stopped at iteration {done}: "

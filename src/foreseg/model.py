@@ -1,7 +1,7 @@
 """A trained model, and the folder that holds it. See docs/model-folder.md for the format."""
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +109,11 @@ class Model:
 
     def read_network(self) -> Network:
         network_type = self.description.method_type.network_type
+        build = partial(network_type, self.settings, len(self.classes), "random")
         with torch.device("meta"):  # no time is spent on drawing weights that are then replaced
-            network = network_type(self.settings, len(self.classes), "random")
+            network = build()
+        if dict(network.named_buffers()).keys() - network.state_dict().keys():
+            network = build()  # it has buffers that are computed rather than saved
         try:
             network.load_state_dict(self.read("weights"), assign=True)
         except RuntimeError as error:

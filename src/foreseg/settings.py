@@ -19,6 +19,7 @@ class Scope(Enum):
 
     FIRST = "the first step decides it for good"
     LATER = "it has no effect on the first step"
+    ONCE = "it describes one later step's data, so the next step does not inherit it"
     NONE = "it changes how a step runs and not what it learns"
 
 
@@ -40,11 +41,12 @@ class Settings(BaseModel):
     def shared_with(self, schema: type["Settings"]) -> dict[str, Any]:
         """The values that mean the same to `schema`: those of the nearest base that both have."""
         base: Any = next(base for base in schema.__mro__ if isinstance(self, base))
-        return self.model_dump(include=set(base.model_fields))
+        return self.model_dump(include=base.model_fields.keys() - self.names_in(Scope.ONCE))
 
     def decisive(self, *, first_step: bool) -> dict[str, Any]:
         """The values that decide what the first step, or a later one, learns."""
-        idle = self.names_in(Scope.NONE) | self.names_in(Scope.LATER if first_step else Scope.FIRST)
+        scopes = (Scope.LATER, Scope.ONCE) if first_step else (Scope.FIRST,)
+        idle = set().union(*map(self.names_in, (Scope.NONE, *scopes)))
         return self.model_dump(mode="json", exclude=idle)
 
 
@@ -69,6 +71,9 @@ class LoopSettings(Settings):
     later_lr: Annotated[PositiveFloat, Scope.LATER] = 1e-3
     classifier_lr_factor: Annotated[PositiveFloat, Scope.LATER] = 1.0
     """In a later step, the classifier moves at this multiple of `later_lr`."""
+    ample_share: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
+    """A step with less than this share of an earlier one's images moves the features that much
+    more slowly, since its images cannot show what the move does to the old classes."""
     max_gradient_norm: Annotated[PositiveFloat | None, Scope.LATER] = None
     """Clips a later step's gradient, which frozen BatchNorm no longer holds in check."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9

@@ -56,10 +56,10 @@ def test_distillation_with_no_new_class_is_plain():
 
 
 def test_a_pseudo_label_needs_low_entropy():
-    # The entropy of (0.05, 0.95) is 0.286 of the largest; that of (0.1, 0.9) is 0.469.
-    assert confident_class(pixel(0.05, 0.95), 0.3) == 1
-    assert confident_class(pixel(0.95, 0.05), 0.3) == 0
-    assert confident_class(pixel(0.1, 0.9), 0.3) == IGNORE
+    limit = torch.tensor(0.3)  # the entropy of (0.05, 0.95) is 0.199, and of (0.1, 0.9) 0.325
+    assert confident_class(pixel(0.05, 0.95), limit) == 1
+    assert confident_class(pixel(0.95, 0.05), limit) == 0
+    assert confident_class(pixel(0.1, 0.9), limit) == IGNORE
 
 
 def test_mib_initialisation_splits_the_background_and_leaves_old_classes():

@@ -160,3 +160,15 @@ def test_smoothing_moves_a_blurred_boundary_onto_the_colour_edge():
 def test_a_convolutional_backbone_is_refused(scenes, tmp_path):
     with pytest.raises(foreseg.ForesegError, match="needs a vision transformer"):
         foreseg.train(scenes, tmp_path / "m", **SETTINGS | {"backbone": "test_resnet"})
+
+
+def test_saying_that_old_classes_are_absent_holds_for_one_step(split, tmp_path):
+    first = foreseg.train(part(split, 0, 4), tmp_path / "first", classes=OLD, **SETTINGS)
+    second = foreseg.add(
+        first, part(split, 4, 9), tmp_path / "second", classes="kite", old_classes="absent"
+    )
+    third = foreseg.add(second, part(split, 9), tmp_path / "third", classes="balloon")
+    assert [foreseg.load(m).settings.old_classes for m in (second, third)] == [
+        "absent",
+        "unlabelled",
+    ]

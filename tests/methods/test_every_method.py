@@ -109,7 +109,8 @@ def test_the_teacher_and_frozen_statistics_never_change(method, first_model, sce
     learner, batches = begun(
         tiny(method), open_split(scenes, "train"), tmp_path, first_model(method), [4]
     )
-    student, *teachers = learner.networks()
+    student = learner.network
+    teachers = [network for network in learner.networks() if network is not student]
 
     def fixed():
         return [dict(student.named_buffers()), *(teacher.state_dict() for teacher in teachers)]
@@ -134,4 +135,4 @@ def test_an_iteration_reads_no_value_on_the_host(method, first_model, scenes, tm
         meta.place(module)
     canvases = next(batches.training(range(1))).to(meta.device)
     sum(learner(batches.crop(canvases)).values()).backward()
-    assert learner.network.classifier.weight.grad.is_meta
+    assert all(p.grad.is_meta for p in learner.parameters() if p.requires_grad)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from foreseg.auxiliary import AuxiliaryClassifier
 from foreseg.data import IGNORE, open_split
 from foreseg.losses.contrast import NO_SEGMENT
 from foreseg.methods import prelearn
+from foreseg.scenario import holding
 from foreseg.tensor_files import under
 
 
@@ -51,9 +53,9 @@ def test_each_contrast_can_be_switched_off(later_step, changes, terms):
 
 def test_affinity_segments_are_chosen_before_each_epoch_but_the_first(later_step):
     learner, batches, batch = later_step()
-    learner.begin_epoch(0, batches)
+    learner.begin_epoch(0, batches, range(4))
     assert learner(batch)["affinity"] == 0
-    learner.begin_epoch(1, batches)
+    learner.begin_epoch(1, batches, range(4, 8))
     assert (learner.selected != NO_SEGMENT).flatten(1).any(1).all()
     assert learner(batch)["affinity"] > 0
 
@@ -120,3 +122,24 @@ def test_a_model_of_another_method_needs_another_initialisation(first_model, sce
         foreseg.add(first_model("baseline"), scenes, tmp_path / "new", **settings)
     model = foreseg.add(first_model("baseline"), scenes, tmp_path / "new", init="mib", **settings)
     assert foreseg.load(model).description.method == "prelearn"
+
+
+def test_a_step_of_one_epoch_still_selects_segments_and_trains_the_auxiliary_rows(scenes, tmp_path):
+    model = foreseg.train(scenes, tmp_path / "m", classes=OLD, **tiny("prelearn", iterations=4))
+    assert tensors_of(model)["state.auxiliary.weight"].any()
+
+
+def test_a_small_step_trains_with_raised_biases_and_slower_features(first_model, scenes, tmp_path):
+    split = open_split(scenes, "train")
+    settings = tiny("prelearn", max_prior_shift=2, ample_share=0.5)
+    small = replace(split, samples=holding([4], split.samples)[:4])  # of 16 earlier images
+    learner, batches = begun(settings, small, tmp_path, first_model("prelearn"), [4])
+    during = learner.network.rows
+    learner.end_step(batches)
+    assert (during - learner.network.rows)[:, -1].tolist() == pytest.approx(
+        [0, 0, 0, 0, math.log(4)]
+    )
+    assert [learner.lr_factor(f"network.{name}.weight") for name in ("head", "classifier")] == [
+        0.5,
+        1,
+    ]

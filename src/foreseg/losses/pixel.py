@@ -1,7 +1,5 @@
 """Losses and labels of single pixels. Logits are (batch, classes, height, width), float32."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -56,12 +54,8 @@ def unbiased_distillation(
     return (teacher * student).sum() * (-(temperature**2) / old)
 
 
-def confident_class(teacher_logits: Tensor, max_entropy: float) -> Tensor:
-    """The teacher's class where its entropy, as a share of the largest possible, is low enough.
-
-    Elsewhere `IGNORE`.
-    """
+def confident_class(teacher_logits: Tensor, max_nats: Tensor) -> Tensor:
+    """The teacher's class where its entropy is at most `max_nats`, and elsewhere `IGNORE`."""
     log_p = teacher_logits.log_softmax(1)
     entropy = -(log_p.exp() * log_p).sum(1)
-    limit = max_entropy * math.log(teacher_logits.shape[1])
-    return torch.where(entropy <= limit, best_class(teacher_logits), IGNORE)
+    return torch.where(entropy <= max_nats, best_class(teacher_logits), IGNORE)

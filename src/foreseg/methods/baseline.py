@@ -65,7 +65,7 @@ class Baseline(LoopMethod):
             labels,
             teacher_logits,
             ce_factor=mean_factor(labels != IGNORE),
-            kd_factor=self.alpha / labels.numel(),
+            kd_factor=teacher_logits.new_full((), self.alpha / labels.numel()),
             temperature=self.settings.kd_temperature,
             carved=tuple(self.step.carved),
         )
@@ -75,11 +75,10 @@ class Baseline(LoopMethod):
         """The step's labels, with the teacher's confident guesses in place of the background."""
         labels = batch.labels
         if self.settings.pseudo_labels:
+            nats = self.settings.max_entropy * math.log(self.step.old_classes)
+            limit = teacher_logits.new_full((), nats)
             guesses = enlarged_labels(
-                confident_class,
-                teacher_logits,
-                labels.shape[1:],
-                max_entropy=self.settings.max_entropy,
+                confident_class, teacher_logits, labels.shape[1:], max_nats=limit
             )
             labels = torch.where(labels == BACKGROUND, guesses, labels)
         if self.step.memory:
@@ -111,7 +110,7 @@ def _pixel_losses(
     teacher_logits: Tensor,
     *,
     ce_factor: Tensor,
-    kd_factor: float,
+    kd_factor: Tensor,
     temperature: float,
     carved: tuple[int, ...],
 ) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from foreseg.settings import Scope
 
 
 class ClosedFormSettings(FoundationSettings):
-    old_classes: Annotated[Literal["unlabelled", "absent"], Scope.LATER] = "unlabelled"
+    old_classes: Annotated[Literal["unlabelled", "absent"], Scope.ONCE] = "unlabelled"
     """Whether old objects may lie unlabelled in images that the model has not seen."""
     ridge: PositiveFloat = 1e-3
     few_shot_ridge: NonNegativeFloat = 40.0
@@ -47,13 +47,14 @@ class ClosedForm(Method):
         entries = ledger.unpack(state["ledger"]) if state else {}
         sums = self._gather(entries)
         carved = torch.zeros(step.classes, dtype=torch.long, device=step.hardware.device)
-        for name, total in (vars(sums) | {"carved": carved}).items() if state else ():
-            total[: len(state[name])] += state[name].to(total.device)
+        totals = vars(sums) | {"carved": carved}
+        for name in totals.keys() & state.keys():
+            totals[name][: len(state[name])] += state[name].to(carved.device)
         for new, old in step.carved.items():
             carved[new] = old
         weights = solve(sums, settings.ridge, settings.few_shot_ridge)
         self.network.votes = nn.Parameter(calibrate(weights, sums, carved))
-        return {"state": vars(sums) | {"carved": carved, "ledger": ledger.pack(entries)}}
+        return {"state": totals | {"ledger": ledger.pack(entries)}}
 
     def _gather(self, entries: Ledger) -> Sums:
         """The sums of what is news in this step. `entries` is brought up to date."""

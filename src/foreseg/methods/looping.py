@@ -70,8 +70,8 @@ class LoopMethod(Method):
             rows = torch.cat([fresh.weight, fresh.bias[:, None]], 1).data
             self.network.set_rows(torch.cat([self.network.rows, rows.to(self.network.rows)]))
 
-    def begin_epoch(self, epoch: int, batches: Batches) -> None:
-        """Runs on every rank before each epoch, counted from 0."""
+    def begin_epoch(self, epoch: int, batches: Batches, iterations: range) -> None:
+        """Runs on every rank before the `iterations` of each epoch, counted from 0."""
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -82,8 +82,13 @@ class LoopMethod(Method):
 
     def lr_factor(self, parameter: str) -> float:
         """The multiple of the learning rate at which the named parameter moves."""
-        boosted = parameter.startswith("network.classifier.") and not self.step.is_first
-        return self.settings.classifier_lr_factor if boosted else 1.0
+        step, settings = self.step, self.settings
+        if step.is_first:
+            return 1.0
+        if parameter.startswith("network.classifier."):
+            return settings.classifier_lr_factor
+        ample = settings.ample_share * step.earlier_images
+        return len(step.samples) / max(ample, len(step.samples))
 
     def networks(self) -> list[nn.Module]:
         """All that run in an iteration, for the loop to compile."""

@@ -48,7 +48,7 @@ class Prelearning(LoopSettings):
     """The weight of the contrast in Eq. 5."""
     tau: PositiveFloat = 0.1
     embedding_width: Annotated[PositiveInt, Scope.FIRST] = 128
-    embedding_stride: Annotated[int, Field(ge=4, le=16)] = 8
+    embedding_stride: Literal[4, 8, 16] = 8
     anchors: PositiveInt = 256
     """The pixels of each image from which the mean of Eq. 4 is estimated."""
     bank_batches: NonNegativeInt = 4
@@ -121,16 +121,17 @@ class Prelearn(Baseline):
             self._shift_new_classes(self.prior_shift)
 
     @torch.no_grad()
-    def begin_epoch(self, epoch: int, batches: Batches) -> None:
-        """Select each image's affinity segments, and cluster those that have no class."""
+    def begin_epoch(self, epoch: int, batches: Batches, iterations: range) -> None:
+        """Select the affinity segments of the epoch's images, and cluster the unnamed ones."""
         if epoch == 0:
             return
-        settings, count = self.settings, len(self.selected)
+        settings = self.settings
+        coming = sorted({int(index) for i in iterations for index in batches.indices(i)})
         network = Frozen(self.network, self.step.hardware)
-        every = -(-count // CLUSTERED_IMAGES)
+        every = math.ceil(len(coming) / CLUSTERED_IMAGES)
         found = []
         self.selected.zero_()
-        for number, batch in enumerate(batches.whole(ranks.my_share(range(count)))):
+        for number, batch in enumerate(batches.whole(ranks.my_share(coming))):
             features, logits = network(batch.images)
             embeddings = self._on_grid(self.projection(features) if self.banks else features)
             segments = affinity_segments(embeddings, settings.cluster_grid, settings.min_confidence)
@@ -177,7 +178,7 @@ class Prelearn(Baseline):
                         anchors=settings.anchors,
                     )
         losses["aux"] = self.auxiliary.loss(
-            self._pixels(features.detach()), segments["affinity"], self.slots["affinity"], known
+            self._pixels(features), segments["affinity"], self.slots["affinity"], known
         )
         return losses
 

@@ -23,7 +23,7 @@ from foreseg.methods.prelearn import Prelearn, Prelearning, PrelearnSettings
 from foreseg.networks.base import Frozen
 from foreseg.networks.deeplab import DeepLab
 from foreseg.networks.wide import WideDeepLab, WideSettings, join_stages
-from foreseg.settings import Scope
+from foreseg.settings import LoopSettings, Scope
 
 CELLS = 2**16
 """About how many feature cells a step's statistics are taken from."""
@@ -34,11 +34,18 @@ POOL, REPLAYED = 2**15, 1024
 class PrelearnStatsSettings(WideSettings, Prelearning):
     later_lr: Annotated[PositiveFloat, Scope.LATER] = 0.1
     memory: Literal[0] = 0
+    ample_share: Annotated[Literal[0], Scope.LATER] = 0
     freeze_norm: Annotated[Literal[True], Scope.LATER] = True
     background_clusters: Annotated[PositiveInt, Scope.FIRST] = 32
     replay_weight: Annotated[NonNegativeFloat, Scope.LATER] = 5.0
     give_way: Annotated[bool, Scope.LATER] = True
     """Let background clusters lose the weight that a new class claims from them."""
+
+    @classmethod
+    def names_in(cls, scope: Scope) -> set[str]:
+        """Here only the first step pre-learns."""
+        prelearning = Prelearning.model_fields.keys() - LoopSettings.model_fields.keys()
+        return super().names_in(scope) | (prelearning if scope is Scope.FIRST else set())
 
 
 class PrelearnStats(LoopMethod):
@@ -56,7 +63,7 @@ class PrelearnStats(LoopMethod):
 
     @classmethod
     def defaults(cls, preset: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in preset.items() if k not in ("later_lr", "classifier_lr_factor")}
+        return {k: v for k, v in preset.items() if k != "ample_share"}
 
     def learn(self, state: Tensors) -> dict[str, Tensors]:
         return {"state": self._learn_first()} if self.step.is_first else super().learn(state)
@@ -142,7 +149,7 @@ class PrelearnStats(LoopMethod):
         return self.settings.classifier_lr_factor
 
     def networks(self) -> list[nn.Module]:
-        return [self.network, self.frozen.network]
+        return [self.frozen.network]
 
     @torch.no_grad()
     def _sample_cells(
