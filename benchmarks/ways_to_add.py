@@ -71,23 +71,17 @@ def main() -> None:
         figures = {"old": scores.old, "new": scores.new, "all": scores.miou, "seconds": seconds}
         results[f"{way}, {loaded.settings.backbone}"] = figures
 
-    for method in "closed-form", "prelearn-stats", "prelearn", "finetune":
+    for method in "closed-form", "prelearn-stats", "prelearn":
         first = foreseg.train(old, out / method, classes=old_names, method=method)
         note(f"{method}, before", first)
-        if method != "finetune":
-            note(method, foreseg.add(first, new, out / f"{method}-added", classes=new_names))
-        if method in ("closed-form", "finetune"):
-            in_use = foreseg.load(first)
-            everything = replace(split, samples=old.samples + pseudo_labelled(in_use, new))
-            note(
-                "pseudo-label and retrain",
-                foreseg.train(everything, out / f"{method}-retrained", method=method),
-            )
-            length = {"iterations": 300} if method == "finetune" else {}  # as long as an `add`
-            second = foreseg.train(
-                new, out / f"{method}-second", classes=new_names, method=method, **length
-            )
-            note("a second model", second, score_together(in_use, foreseg.load(second), val))
+        note(method, foreseg.add(first, new, out / f"{method}-added", classes=new_names))
+
+    # The two usual ways out get the strongest base that there is.
+    in_use = foreseg.load(out / "closed-form")
+    everything = replace(split, samples=old.samples + pseudo_labelled(in_use, new))
+    note("pseudo-label and retrain", foreseg.train(everything, out / "retrained"))
+    second = foreseg.train(new, out / "second", classes=new_names)
+    note("a second model", second, score_together(in_use, foreseg.load(second), val))
     print(f"{len(old.samples)} old images, {len(new.samples)} new", json.dumps(results, indent=2))
 
 

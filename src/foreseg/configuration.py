@@ -14,13 +14,19 @@ from foreseg.settings import Scope, Settings
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
-_SHORT_SCHEDULE = {"ample_share": 0.3, "max_gradient_norm": 10, "max_prior_shift": 2}
+_SHORT_SCHEDULE = {
+    "one_class_alpha": 100,
+    "ample_share": 0.3,
+    "max_gradient_norm": 10,
+    "max_prior_shift": 1.2,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "batch_size": 16,
         "iterations": None,
         "iterations_per_class": None,
+        "one_class_alpha": 25,
         "ample_share": 0,
         "max_gradient_norm": None,
         "max_prior_shift": 0,
@@ -45,7 +51,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations": 800,
         "iterations_per_class": 50,
         "anchors": 128,
-        "alpha": 20,
         **_SHORT_SCHEDULE,
     },
 }

@@ -72,14 +72,14 @@ class LoopSettings(Settings):
     classifier_lr_factor: Annotated[PositiveFloat, Scope.LATER] = 1.0
     """In a later step, the classifier moves at this multiple of `later_lr`."""
     ample_share: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
-    """A step with less than this share of an earlier one's images moves the features that much
-    more slowly, since its images cannot show what the move does to the old classes."""
+    """A step with less than this share of an earlier one's images is small. It cannot see what
+    moving the features does to old classes, so it moves them less and its own rows more."""
     max_gradient_norm: Annotated[PositiveFloat | None, Scope.LATER] = None
     """Clips a later step's gradient, which frozen BatchNorm no longer holds in check."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 1e-4
     freeze_norm: Annotated[bool, Scope.LATER] = True
-    """Keep BatchNorm's statistics as the first step left them."""
+    """Keep BatchNorm's statistics as the first step left them, and switch dropout off."""
     memory: NonNegativeInt = 0
     """How many earlier images the model keeps to replay."""
 

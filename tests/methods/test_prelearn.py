@@ -140,6 +140,6 @@ def test_a_small_step_trains_with_raised_biases_and_slower_features(first_model,
         [0, 0, 0, 0, math.log(4)]
     )
     assert [learner.lr_factor(f"network.{name}.weight") for name in ("head", "classifier")] == [
-        0.5,
-        1,
+        0.25,
+        4,
     ]

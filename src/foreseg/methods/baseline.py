@@ -20,7 +20,9 @@ from foreseg.settings import LoopSettings, Scope
 
 class Distilling(LoopSettings):
     alpha: Annotated[NonNegativeFloat | None, Scope.LATER] = None
-    """The weight of distillation in Eq. 5. By default 25 / the step's classes, and at least 5."""
+    """The weight of distillation in Eq. 5. By default it follows from the next."""
+    one_class_alpha: Annotated[NonNegativeFloat, Scope.LATER] = 25.0
+    """A step of n classes takes this over n, and never less than a fifth of it."""
     kd_temperature: Annotated[PositiveFloat, Scope.LATER] = 2.0
     pseudo_labels: Annotated[bool, Scope.LATER] = True
     max_entropy: Annotated[float, Field(ge=0, le=1), Scope.LATER] = 0.3
@@ -37,11 +39,19 @@ class Baseline(LoopMethod):
     first_step_as: ClassVar[str | None] = "finetune"
     settings: BaselineSettings
     teacher: Frozen | None = None
+    exempt: Tensor | None
+    """By class id: whether pixels with that label are spared distillation."""
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         if self.step.is_first:
             return
         self.teacher = Frozen(self.network, self.step.hardware)
+        # The teacher is known to be wrong on a class that is carved out of an old one. And with
+        # the features held still, no row could outweigh it where it mistakes any new class.
+        step = self.step
+        spared = range(step.old_classes, step.classes) if self.ampleness < 1 else step.carved
+        exempt = torch.tensor([index in spared for index in range(step.classes)])
+        self.register_buffer("exempt", exempt.to(step.hardware.device) if spared else None, False)
         if self.settings.init == "mib":
             added = self.step.classes - self.step.old_classes
             self.network.set_rows(split_background(self.network.rows, added))
@@ -67,7 +77,7 @@ class Baseline(LoopMethod):
             ce_factor=mean_factor(labels != IGNORE),
             kd_factor=teacher_logits.new_full((), self.alpha / labels.numel()),
             temperature=self.settings.kd_temperature,
-            carved=tuple(self.step.carved),
+            exempt=self.exempt,
         )
         return losses, output, labels
 
@@ -90,7 +100,7 @@ class Baseline(LoopMethod):
 
     @property
     def alpha(self) -> float:
-        automatic = max(5, 25 / len(self.step.labelled))
+        automatic = self.settings.one_class_alpha / min(5, len(self.step.labelled))
         return automatic if self.settings.alpha is None else self.settings.alpha
 
     def networks(self) -> list[nn.Module]:
@@ -112,10 +122,9 @@ def _pixel_losses(
     ce_factor: Tensor,
     kd_factor: Tensor,
     temperature: float,
-    carved: tuple[int, ...],
+    exempt: Tensor | None,
 ) -> dict[str, Tensor]:
-    # On a class that is carved out of an old one, the teacher is known to be wrong.
-    taught = torch.stack([labels != c for c in carved]).all(0) if carved else None
+    taught = None if exempt is None else ~exempt[labels.clamp(min=BACKGROUND)]
     return {
         "ce": ce_factor * cross_entropy(logits, labels),
         "kd": kd_factor * unbiased_distillation(logits, teacher_logits, temperature, taught),

@@ -1,5 +1,6 @@
 """The base of all methods that train DeepLab-V3 in the shared loop."""
 
+from functools import partial
 from typing import ClassVar, Self
 
 import torch
@@ -49,6 +50,8 @@ class LoopMethod(Method):
         self._check_batch_size()
         batches = Batches(self.step, self.settings, self.maps())
         self.begin_step(batches, state)
+        if self.ampleness < 1:
+            self._hold_unlabelled_rows()
         return batches
 
     def iterations(self, batches: Batches) -> int:
@@ -82,13 +85,17 @@ class LoopMethod(Method):
 
     def lr_factor(self, parameter: str) -> float:
         """The multiple of the learning rate at which the named parameter moves."""
-        step, settings = self.step, self.settings
-        if step.is_first:
+        if self.step.is_first:
             return 1.0
         if parameter.startswith("network.classifier."):
-            return settings.classifier_lr_factor
-        ample = settings.ample_share * step.earlier_images
-        return len(step.samples) / max(ample, len(step.samples))
+            return self.settings.classifier_lr_factor * self._row_boost
+        return self.ampleness**2
+
+    @property
+    def ampleness(self) -> float:
+        """The step's images as a share of what `ample_share` asks for, up to 1."""
+        images = len(self.step.samples)
+        return images / max(images, self.settings.ample_share * self.step.earlier_images)
 
     def networks(self) -> list[nn.Module]:
         """All that run in an iteration, for the loop to compile."""
@@ -98,13 +105,26 @@ class LoopMethod(Method):
         super().train(mode)
         if self.norm_is_frozen:
             for module in self.network.modules():
-                if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm):
+                if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm | nn.Dropout):
                     module.eval()
         return self
 
     @property
     def norm_is_frozen(self) -> bool:
         return self.settings.freeze_norm and not self.step.is_first
+
+    def _hold_unlabelled_rows(self) -> None:
+        """Only the rows of the step's own classes are to move faster; the rest, as the features."""
+        scales = torch.full((self.step.classes,), self.ampleness**2 / self._row_boost)
+        scales[list(self.step.labelled)] = 1
+        for parameter in self.network.classifier.parameters():
+            if parameter.requires_grad:
+                by_row = scales.to(parameter.device).view(-1, *[1] * (parameter.ndim - 1))
+                parameter.register_hook(partial(torch.mul, other=by_row))
+
+    @property
+    def _row_boost(self) -> float:
+        return min(30, self.ampleness**-2)
 
     def _check_batch_size(self) -> None:
         size, count = self.settings.batch_size, ranks.count()

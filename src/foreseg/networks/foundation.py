@@ -21,8 +21,8 @@ CELLS, WINDOW = 2, 4
 """A patch is CELLS × CELLS cells, and votes on the WINDOW × WINDOW cells around its middle."""
 
 _NEEDS = "a vision transformer, such as vit_base_patch14_reg4_dinov2.lvd142m"
-_REACHES = (4, 4, 2, 2, 1)  # of each round of smoothing, in half-size pixels
-_COLOUR_SCALE = 8.0  # the difference in grey levels over which a neighbour's say falls by e
+_REACHES = (6, 4, 2, 2, 1)  # of each round of smoothing, in half-size pixels
+_COLOUR_SCALE = 5.0  # the difference in grey levels over which a neighbour's say falls by e
 
 
 class FoundationSettings(Settings):

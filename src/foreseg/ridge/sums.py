@@ -18,6 +18,7 @@ VOID = BACKGROUND
 """The background is what the classes leave of the total, so its place holds the ignored pixels."""
 
 _TRUST = (0.2, 0.3, 0.5, 1.0)  # in each depth's features: shallow ones are shrunk the most
+_BACKGROUND_LEAD = 0.1  # what a class must beat the background by, once both are calibrated
 _TAPER = torch.tensor([0.25, 0.75, 0.75, 0.25])  # a patch's say across its window
 
 
@@ -87,8 +88,9 @@ def calibrate(weights: Tensor, sums: Sums, carved: Tensor) -> Tensor:
     targets, taper = sums.completed(), torch.outer(_TAPER, _TAPER).flatten().to(weights)
     pixels = targets[:, -1] @ taper
     own = ((weights * targets).sum(1) @ taper) / pixels
-    scales = (1 + 3.5 / (sums.images + 2)) / own
+    scales = (1 + 3.5 / (sums.images + 1)) / own
     votes = weights * scales[:, None, None]
+    votes[BACKGROUND, -1] += _BACKGROUND_LEAD
     absent = ~((pixels > 1e-3) & (own > 0))
     votes[absent] = 0
     cut = carved.nonzero()[:, 0]
