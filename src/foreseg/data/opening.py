@@ -25,7 +25,7 @@ from foreseg.errors import ForesegError
 Data: TypeAlias = str | os.PathLike[str] | Split | Pairs
 """A folder, a YAML or COCO file, a `Split`, or an indexable data set of (image, mask) pairs."""
 
-_TOO_FEW_TO_DIVIDE = 3
+_TOO_FEW_TO_DIVIDE = 10
 
 
 @dataclass
