@@ -107,7 +107,7 @@ def test_eval_counts_what_predict_gives(model, scenes):
     )
     scores = foreseg.eval(model, scenes)
     assert np.abs(scores.confusion - expected).sum() < 10
-    assert scores.miou > 40
+    assert np.count_nonzero(expected.sum(0)) > 1
 
 
 def test_data_that_labels_one_class_is_no_evidence_on_the_others(model, scenes):

@@ -67,8 +67,9 @@ METHODS = {
         iterations=80,
         lr=0.1,
         later_lr=0.01,
-        max_gradient_norm=1,
-        iterations_per_class=30,
+        max_gradient_norm=3,
+        alpha=2,
+        iterations_per_class=80,
     ),
 }
 

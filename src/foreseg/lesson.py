@@ -89,12 +89,15 @@ class Lesson:
     def begin(self, hardware: Hardware, run: RunFolder) -> tuple[Method, Tensors]:
         """The method, holding the network as it is before the step, and the state left for it."""
         parent, settings = self.parent, self.settings
-        replays = parent and all(getattr(s, "memory", 0) for s in (settings, parent.settings))
-        if parent and getattr(settings, "memory", 0) and not replays:
-            say(f"{parent.folder} kept no images, so replay begins with the step after this one.")
+        stored: Tensors = {}
+        if parent is not None and settings.model_dump().get("memory"):
+            if parent.description.settings.get("memory"):
+                stored = parent.read("memory")
+            else:
+                say(f"{parent.folder} kept no images, so replay begins with the step after this.")
         step = Step(
             samples=self.samples,
-            memory=memory.as_samples(parent.read("memory")) if parent and replays else (),
+            memory=memory.as_samples(stored),
             labelled=tuple(self.ids.values()),
             old_classes=len(self.known),
             names=tuple(self.classes),

@@ -204,10 +204,10 @@ def test_a_python_data_set_names_its_classes_by_attribute_or_argument():
 
 
 def test_a_python_data_set_marked_val_is_scored_whole():
-    pairs = Pairs((photo(seed), IDS) for seed in range(10))
-    assert len(names_in(pairs, "val")) < 10
+    pairs = Pairs((photo(seed), IDS) for seed in range(20))
+    assert len(names_in(pairs, "val")) < 20
     pairs.split = "val"
-    assert len(names_in(pairs, "val")) == 10
+    assert len(names_in(pairs, "val")) == 20
 
 
 def test_a_faulty_python_data_set_is_refused():

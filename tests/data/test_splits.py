@@ -56,12 +56,12 @@ def test_a_tiny_set_trains_and_scores_on_everything_and_says_so(tmp_path, count)
 
 
 def test_a_lone_val_split_is_unsplit_data_unless_it_is_all_for_scoring(tmp_path):
-    write(plain(tmp_path / "valid", *[IDS] * 10, classes=None).parent, {"classes.txt": CLASSES})
-    assert len(names_in(tmp_path, "train") + names_in(tmp_path, "val")) == 10
-    assert len(names_in(tmp_path, "all")) == 10
+    write(plain(tmp_path / "valid", *[IDS] * 20, classes=None).parent, {"classes.txt": CLASSES})
+    assert len(names_in(tmp_path, "train") + names_in(tmp_path, "val")) == 20
+    assert len(names_in(tmp_path, "all")) == 20
     assert "treated as unsplit" in notes(tmp_path)
     write(tmp_path, {"foreseg.yaml": "hold_out: 1"})
-    assert len(names_in(tmp_path, "val")) == 10
+    assert len(names_in(tmp_path, "val")) == 20
     assert "no train split" in refusal(tmp_path)
 
 

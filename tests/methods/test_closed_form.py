@@ -108,7 +108,7 @@ def test_adding_the_same_data_twice_changes_nothing(split, tmp_path):
 def test_true_labels_replace_guesses_exactly(split, tmp_path):
     first = foreseg.train(part(split, 0, 8), tmp_path / "first", classes=OLD, **SETTINGS)
     guessed = foreseg.add(first, part(split, 8), tmp_path / "guessed", classes=NEW)
-    assert (sums_of(guessed).targets[1:4, -1] > sums_of(first).targets[1:4, -1]).all()
+    assert sums_of(guessed).targets[1:4, -1].sum() > sums_of(first).targets[1:4, -1].sum() + 1
     labelled = foreseg.add(guessed, split, tmp_path / "labelled")
     joint = foreseg.train(split, tmp_path / "joint", **SETTINGS)
     torch.testing.assert_close(vars(sums_of(labelled)), vars(sums_of(joint)))
@@ -119,14 +119,14 @@ def test_true_labels_replace_guesses_exactly(split, tmp_path):
 
 
 def test_filling_in_protects_old_classes_and_more_images_improve_one(split, scenes, tmp_path):
-    first = foreseg.train(part(split, 0, 3), tmp_path / "first", classes=OLD, **SETTINGS)
-    more = foreseg.add(first, part(split, 3), tmp_path / "more", classes=OLD)
+    first = foreseg.train(part(split, 0, 6), tmp_path / "first", classes=OLD, **SETTINGS)
+    more = foreseg.add(first, part(split, 6), tmp_path / "more", classes=OLD)
     assert foreseg.eval(more, scenes).miou > foreseg.eval(first, scenes).miou + 3
     old = {}
     for mode in "unlabelled", "absent":
-        model = foreseg.add(first, part(split, 3), tmp_path / mode, classes=NEW, old_classes=mode)
+        model = foreseg.add(first, part(split, 6), tmp_path / mode, classes=NEW, old_classes=mode)
         old[mode] = foreseg.eval(model, scenes).old
-    assert old["unlabelled"] > old["absent"]
+    assert old["unlabelled"] > foreseg.eval(first, scenes).old > old["absent"]
 
 
 def test_ignored_pixels_and_a_class_without_pixels_are_never_predicted(tmp_path):

@@ -52,11 +52,18 @@ class Baseline(LoopMethod):
         spared = range(step.old_classes, step.classes) if self.ampleness < 1 else step.carved
         exempt = torch.tensor([index in spared for index in range(step.classes)])
         self.register_buffer("exempt", exempt.to(step.hardware.device) if spared else None, False)
-        if self.settings.init == "mib":
+        self.add_rows(batches, state)
+        rows = self.network.rows
+        for new, old in step.carved.items():  # it starts level with the class that it is cut from
+            rows[new] = rows[old]
+        self.network.set_rows(rows)
+
+    def add_rows(self, batches: Batches, state: Tensors) -> None:
+        if self.settings.init == "random":
+            super().begin_step(batches, state)
+        else:
             added = self.step.classes - self.step.old_classes
             self.network.set_rows(split_background(self.network.rows, added))
-        elif self.settings.init == "random":
-            super().begin_step(batches, state)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.supervise(batch)[0]
@@ -102,6 +109,10 @@ class Baseline(LoopMethod):
     def alpha(self) -> float:
         automatic = self.settings.one_class_alpha / min(5, len(self.step.labelled))
         return automatic if self.settings.alpha is None else self.settings.alpha
+
+    def learned_rows(self) -> list[int]:
+        # MiB's initialisation halves the background, which has to win its pixels back.
+        return super().learned_rows() + [BACKGROUND] * (self.settings.init == "mib")
 
     def networks(self) -> list[nn.Module]:
         return [self.network, *([self.teacher.network] if self.teacher else [])]

@@ -17,8 +17,13 @@ from foreseg.networks.foundation import CELLS, Foundation, FoundationSettings
 from foreseg.ridge import ledger
 from foreseg.ridge.features import Encoded, encode_all
 from foreseg.ridge.ledger import Entry, Ledger
-from foreseg.ridge.sums import VOID, Sums, calibrate, solve
+from foreseg.ridge.sums import VOID, Sums, calibrate, few_shot_boost, solve
 from foreseg.settings import Scope
+
+SURE = 0.5
+"""The score, where 1 is a class's average on its own pixels, from which it is filled in."""
+WHOLE_SIGHTING = 0.05
+"""The share of an image that a filled-in class must cover to count as one more image of it."""
 
 
 class ClosedFormSettings(FoundationSettings):
@@ -45,6 +50,8 @@ class ClosedForm(Method):
     def learn(self, state: Tensors) -> dict[str, Tensors]:
         step, settings = self.step, self.settings
         entries = ledger.unpack(state["ledger"]) if state else {}
+        fills_in = state and settings.old_classes == "unlabelled"
+        self.boosts = few_shot_boost(state["images"].to(step.hardware.device)) if fills_in else None
         sums = self._gather(entries)
         carved = torch.zeros(step.classes, dtype=torch.long, device=step.hardware.device)
         totals = vars(sums) | {"carved": carved}
@@ -108,15 +115,27 @@ class ClosedForm(Method):
         else:
             sums.add_patches(features)
             shares[VOID] = cells(item.mask == IGNORE)
-            if not self.step.is_first and self.settings.old_classes == "unlabelled":
-                scores = F.adaptive_avg_pool2d(
-                    network.classify(item.features.float(), item.image), grid
-                )
-                guesses = scores[0].argmax(0).masked_fill(background < 1, BACKGROUND)
-                guesses[torch.isin(guesses, guesses.new_tensor(self.step.labelled))] = BACKGROUND
+            guesses = self._guess(item, background, network)
         for index in set(torch.cat([before, guesses]).unique().tolist()) - {BACKGROUND}:
-            shares[index] = (
-                (guesses == index).float() - (before == index).float() + shares.get(index, 0)
-            )
+            for sign, filled in (1, (guesses == index).double()), (-1, (before == index).double()):
+                shares[index] = shares.get(index, 0) + sign * filled
+                sums.images[index] += sign * (filled.mean() / WHOLE_SIGHTING).clamp(max=1)
         sums.add_labels(features, shares)
         return Entry.of(present | entry.labelled if entry else present, guesses)
+
+    def _guess(self, item: Encoded, background: Tensor, network: Foundation) -> Tensor:
+        """For each cell, the old class that surely lies unlabelled in it, or else the background.
+
+        A wrong guess is learned from and breeds more, so a class of few images guesses without its
+        boost. Nor is anything guessed beside a label: the old model, not knowing the new object,
+        takes it and its surroundings for something else.
+        """
+        if self.boosts is None:
+            return torch.zeros_like(background, dtype=torch.long)
+        scores = network.classify(item.features.float(), item.image)[0] / self.boosts[:, None, None]
+        grid = background.shape[0], background.shape[1]
+        score, guesses = F.adaptive_avg_pool2d(scores, grid).max(0)
+        labelled = F.adaptive_max_pool2d((item.mask > BACKGROUND)[None].float(), grid)
+        beside = F.max_pool2d(labelled, 2 * CELLS + 1, stride=1, padding=CELLS)[0] > 0
+        in_step = torch.isin(guesses, guesses.new_tensor(self.step.labelled))
+        return guesses.masked_fill((score < SURE) | (background < 1) | beside | in_step, BACKGROUND)

@@ -51,7 +51,7 @@ class LoopMethod(Method):
         batches = Batches(self.step, self.settings, self.maps())
         self.begin_step(batches, state)
         if self.ampleness < 1:
-            self._hold_unlabelled_rows()
+            self._hold_other_rows()
         return batches
 
     def iterations(self, batches: Batches) -> int:
@@ -97,6 +97,10 @@ class LoopMethod(Method):
         images = len(self.step.samples)
         return images / max(images, self.settings.ample_share * self.step.earlier_images)
 
+    def learned_rows(self) -> list[int]:
+        """The classifier's rows that even a small step has to learn."""
+        return list(self.step.labelled)
+
     def networks(self) -> list[nn.Module]:
         """All that run in an iteration, for the loop to compile."""
         return [self.network]
@@ -113,10 +117,10 @@ class LoopMethod(Method):
     def norm_is_frozen(self) -> bool:
         return self.settings.freeze_norm and not self.step.is_first
 
-    def _hold_unlabelled_rows(self) -> None:
-        """Only the rows of the step's own classes are to move faster; the rest, as the features."""
+    def _hold_other_rows(self) -> None:
+        """Only `learned_rows` are to move faster; the rest, as the features."""
         scales = torch.full((self.step.classes,), self.ampleness**2 / self._row_boost)
-        scales[list(self.step.labelled)] = 1
+        scales[self.learned_rows()] = 1
         for parameter in self.network.classifier.parameters():
             if parameter.requires_grad:
                 by_row = scales.to(parameter.device).view(-1, *[1] * (parameter.ndim - 1))

@@ -102,23 +102,24 @@ class Prelearn(Baseline):
         ranks.gather(None)  # wait until the other ranks have cached theirs
         return {"visual": segments.read}
 
-    def begin_step(self, batches: Batches, state: Tensors) -> None:
-        super().begin_step(batches, state)
+    def add_rows(self, batches: Batches, state: Tensors) -> None:
+        """Start each new class from the auxiliary row that is nearest to it."""
         if state:
             self.projection.load_state_dict(under("projection.", state))
-            self.auxiliary.load_state_dict(
-                under("auxiliary.", state) | {"earlier": state["auxiliary.sums"]}
-            )
-        if self.teacher and self.settings.init == "auxiliary":
-            if not state:
-                raise ForesegError(
-                    "This model was not trained by prelearn, so it has no auxiliary classifier to "
-                    "start new classes from. Add --set init=mib."
-                )
+            auxiliary = under("auxiliary.", state)
+            self.auxiliary.load_state_dict(auxiliary | {"earlier": auxiliary["sums"]})
+        if self.settings.init != "auxiliary":
+            super().add_rows(batches, state)
+        elif state and self.teacher:
             rows = self.network.rows
             offsets = self.auxiliary.nearest(self._new_class_means(self.teacher, batches))
             self.network.set_rows(torch.cat([rows, rows[BACKGROUND] + offsets]))
             self._shift_new_classes(self.prior_shift)
+        else:
+            raise ForesegError(
+                "This model was not trained by prelearn, so it has no auxiliary classifier to "
+                "start new classes from. Add --set init=mib."
+            )
 
     @torch.no_grad()
     def begin_epoch(self, epoch: int, batches: Batches, iterations: range) -> None:

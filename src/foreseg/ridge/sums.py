@@ -29,7 +29,7 @@ class Sums:
     targets: Tensor
     """c: (classes, width + 1, WINDOW²), float64."""
     images: Tensor
-    """(classes,): how many images each class is labelled in. For the background, all of them."""
+    """(classes,): how many images each class is known from. For the background, all of them."""
 
     @classmethod
     def empty(cls, width: int, classes: int, device: torch.device) -> "Sums":
@@ -88,7 +88,7 @@ def calibrate(weights: Tensor, sums: Sums, carved: Tensor) -> Tensor:
     targets, taper = sums.completed(), torch.outer(_TAPER, _TAPER).flatten().to(weights)
     pixels = targets[:, -1] @ taper
     own = ((weights * targets).sum(1) @ taper) / pixels
-    scales = (1 + 3.5 / (sums.images + 1)) / own
+    scales = few_shot_boost(sums.images) / own
     votes = weights * scales[:, None, None]
     votes[BACKGROUND, -1] += _BACKGROUND_LEAD
     absent = ~((pixels > 1e-3) & (own > 0))
@@ -97,6 +97,10 @@ def calibrate(weights: Tensor, sums: Sums, carved: Tensor) -> Tensor:
     votes.index_add_(0, carved[cut], votes[cut], alpha=-1)
     votes[absent, -1] = -10
     return (votes * taper).transpose(0, 1).unflatten(2, (WINDOW, WINDOW)).float().contiguous()
+
+
+def few_shot_boost(images: Tensor) -> Tensor:
+    return 1 + 3.5 / (images + 1)
 
 
 def _product(matrix: Tensor, columns: Tensor) -> Tensor:
