@@ -54,7 +54,8 @@ def demo(out: str | Path = "demo", *, device: str | None = None, **settings: Any
     for sample in samples[:6]:
         image = sample.read_image()
         masks = [sample.read_mask(), *(model.predict(image) for model in models)]
-        rows.append([image, *(overlay(image // 3 + 85, mask) for mask in masks)])
+        grey = image.min(2, keepdims=True).repeat(3, 2)
+        rows.append([image, *(overlay(grey, mask) for mask in masks)])
     values = {
         "methods": METHODS,
         "results": results,
