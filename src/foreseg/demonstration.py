@@ -28,7 +28,7 @@ SETTINGS: dict[str, Any] = {
     "crop": 96,
     "image_size": SIDE,
     "iterations": 400,
-    "iterations_per_class": 60,
+    "iterations_per_class": 25,
     "lr": 0.05,
     "later_lr": 0.01,
     "alpha": 2,
