@@ -64,12 +64,13 @@ METHODS = {
         output_stride=8,
         crop=64,
         image_size=64,
-        iterations=80,
-        lr=0.1,
-        later_lr=0.01,
-        max_gradient_norm=3,
+        batch_size=8,
+        iterations=150,
+        lr=0.05,
+        later_lr=0.02,
+        max_gradient_norm=1,
         alpha=2,
-        iterations_per_class=80,
+        iterations_per_class=120,
     ),
 }
 
