@@ -13,9 +13,15 @@ if TYPE_CHECKING:
     from foreseg.benchmarking import benchmark
     from foreseg.checking import check
     from foreseg.demonstration import demo
+    from foreseg.describing import info
+    from foreseg.discovering import discover
     from foreseg.downloading import download
+    from foreseg.exporting import export
+    from foreseg.importing import import_model
     from foreseg.model import Model, load
     from foreseg.predicting import predict
+    from foreseg.preparing import prepare
+    from foreseg.reporting import report
     from foreseg.scoring import eval
     from foreseg.training import add, train
 
@@ -27,10 +33,16 @@ __all__ = [
     "benchmark",
     "check",
     "demo",
+    "discover",
     "download",
     "eval",
+    "export",
+    "import_model",
+    "info",
     "load",
     "predict",
+    "prepare",
+    "report",
     "train",
 ]
 
@@ -40,10 +52,16 @@ _MODULES = {
     "benchmark": "benchmarking",
     "check": "checking",
     "demo": "demonstration",
+    "discover": "discovering",
     "download": "downloading",
     "eval": "scoring",
+    "export": "exporting",
+    "import_model": "importing",
+    "info": "describing",
     "load": "model",
     "predict": "predicting",
+    "prepare": "preparing",
+    "report": "reporting",
     "train": "training",
 }
 

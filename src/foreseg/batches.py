@@ -65,19 +65,27 @@ def at_stride(labels: Tensor, stride: int) -> Tensor:
     return labels[:, stride // 2 :: stride, stride // 2 :: stride]
 
 
+def per_epoch(settings: LoopSettings, step: Step) -> int:
+    return max(1, len(step.samples) // settings.batch_size)
+
+
 class Batches:
     """Reads a step's images on threads, ahead of the computing."""
 
     def __init__(self, step: Step, settings: LoopSettings, maps: Mapping[str, MapReader]) -> None:
         self.step, self.settings, self.maps = step, settings, maps
         self.samples = step.all_samples
-        self.per_epoch = max(1, len(step.samples) // settings.batch_size)
+        self.per_epoch = per_epoch(settings, step)
         fits = len(self.samples) * settings.image_size**2 * (5 + len(maps)) <= DECODED_BYTES
         self._decoded: dict[int, list[NDArray]] | None = {} if fits else None
 
     def training(self, iterations: range) -> Iterator[Canvases]:
         """This rank's share of each iteration's batch."""
         return self._ahead(self._draw, iterations)
+
+    def augmented(self, iterations: range) -> Iterator[Batch]:
+        """What `training` gives, cropped, for a pass outside the loop."""
+        return (self.crop(c.to(self.step.hardware.device)) for c in self.training(iterations))
 
     def whole(self, indices: Sequence[int]) -> Iterator[Batch]:
         """The images at `indices`, in order, each stretched whole to the crop size."""

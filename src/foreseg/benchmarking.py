@@ -16,7 +16,6 @@ from foreseg.configuration import (
     explicit_values,
     look_up,
     parse_assignments,
-    preset_values,
     resolve,
 )
 from foreseg.console import say, show_table
@@ -79,7 +78,7 @@ def benchmark(
     scenarios = {name: Scenario.of(name, classes, disjoint=disjoint) for name in listed(setup)}
     for name, scenario in scenarios.items():
         _check_steps(name, scenario, train)
-    entrants = _entrants(labels, preset_values(preset, train.layout), explicit)
+    entrants = _entrants(labels, preset, train.layout, explicit)
     protocol = {
         "data": digest(*((s.image_digest, s.mask_digest) for s in train.samples + test.samples)),
         "split": "20% hold-out of train" if holdout else "val",
@@ -237,7 +236,7 @@ def _check_steps(setup: str, scenario: Scenario, train: Split) -> None:
 
 
 def _entrants(
-    labels: Sequence[str], preset: dict[str, Any], shared: Mapping[str, Any]
+    labels: Sequence[str], preset: str, layout: str, shared: Mapping[str, Any]
 ) -> list[Entrant]:
     if twice := [label for label in labels if labels.count(label) > 1]:
         raise ForesegError(f"The method {twice[0]!r} is listed twice.")
@@ -249,7 +248,7 @@ def _entrants(
         known |= method.schema.model_fields
         own = {key: value for key, value in shared.items() if key in method.schema.model_fields}
         settings = resolve(
-            method.schema, method.defaults(preset), own | parse_assignments(assignments)
+            method.schema, method.defaults(preset, layout), own | parse_assignments(assignments)
         )
         entrants.append(Entrant(label, method, settings))
     for name in shared:

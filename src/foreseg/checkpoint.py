@@ -1,7 +1,7 @@
 """Saving a stage in mid-run, and taking it up again exactly there.
 
 Batches, random numbers and the learning rate follow from the iteration's number, so that
-number, the method's tensors and the optimiser's momentum are all there is to keep.
+number, the method's tensors and the optimiser's moments are all there is to keep.
 """
 
 import time
@@ -21,10 +21,10 @@ class Checkpoint:
         run: RunFolder,
         stage: str,
         method: nn.Module,
-        momentum: dict[str, Tensor],
+        moments: dict[str, Tensor],
         interval: float | None,
     ) -> None:
-        self.run, self.method, self.momentum, self.interval = run, method, momentum, interval
+        self.run, self.method, self.moments, self.interval = run, method, moments, interval
         self.path: Path = run.checkpoint(stage)
         self._schedule(took=0)
 
@@ -38,8 +38,8 @@ class Checkpoint:
             if name in state and state[name].shape != buffer.shape:
                 state[name] = buffer  # sized for another number of ranks, so it starts afresh
         self.method.load_state_dict(state)
-        for name, tensor in self.momentum.items():
-            tensor.copy_(saved[f"momentum.{name}"])
+        for name, tensor in self.moments.items():
+            tensor.copy_(saved[f"moments.{name}"])
         self.run.started = time.monotonic() - saved["seconds"].item()
         return int(saved["done"])
 
@@ -52,7 +52,7 @@ class Checkpoint:
         tensors = {"done": torch.tensor(done), "seconds": torch.tensor(self.run.seconds)}
         state = self.method.state_dict()
         tensors |= {f"method.{name}": tensor for name, tensor in state.items()}
-        tensors |= {f"momentum.{name}": tensor for name, tensor in self.momentum.items()}
+        tensors |= {f"moments.{name}": tensor for name, tensor in self.moments.items()}
         # Ranks agree on the parameters, but each has its own buffers, such as banked negatives.
         buffers = {name: b for name, b in self.method.named_buffers() if name in state}
         sums = {name: checksum({name: buffer}) for name, buffer in buffers.items()}

@@ -57,6 +57,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 """A preset may name settings of any method; those that the chosen one lacks do not apply."""
 
 _PAPER_EPOCHS = {"ade20k": 60}
+_LENGTHS = "iterations", "iterations_per_class", "published_length"
+"""Each of these says how long a step is, and gives way to an explicit `epochs`."""
 
 
 def look_up(kind: str, name: object, known: Mapping[str, T]) -> T:
@@ -112,7 +114,7 @@ def resolve(schema: type[S], defaults: Mapping[str, Any], explicit: Mapping[str,
         look_up("setting", name, schema.model_fields)
     values = {name: value for name, value in defaults.items() if name in schema.model_fields}
     if "epochs" in explicit:
-        values |= {"iterations": None, "iterations_per_class": None}
+        values = {name: value for name, value in values.items() if name not in _LENGTHS}
     values |= {name: str(v) if isinstance(v, Path) else v for name, v in explicit.items()}
     try:
         return schema.model_validate(values)

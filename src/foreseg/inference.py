@@ -79,5 +79,8 @@ class Predictor:
         return self.frozen(batch.permute(0, 3, 1, 2)).logits
 
     def _labels(self, logits: Tensor, size: Size) -> Mask:
+        def decide(band: Tensor) -> Tensor:
+            return best_class(self.frozen.network.class_scores(band))
+
         with self._turn:
-            return enlarged_labels(best_class, logits[None], size)[0].cpu().numpy()
+            return enlarged_labels(decide, logits[None], size)[0].cpu().numpy()

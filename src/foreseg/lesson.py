@@ -1,7 +1,7 @@
 """The one path by which every model comes to be, whether by `train`, `add` or `benchmark`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,8 +18,9 @@ from foreseg.loop import seed_torch
 from foreseg.methods import Method
 from foreseg.methods.base import Tensors
 from foreseg.model import DESCRIPTION, Description, Model, StepRecord, write_model
+from foreseg.networks.base import Network
 from foreseg.run_folder import Recipe, RunFolder, differences, running
-from foreseg.scenario import class_ids, relabel
+from foreseg.scenario import class_ids, contents, relabel
 from foreseg.settings import Settings
 from foreseg.step import Step
 
@@ -35,6 +36,10 @@ class Lesson:
     labelled: Sequence[int]
     parent: Model | None = None
     carved_from: Mapping[str, str] = field(default_factory=dict)
+    twin: Model | None = None
+    """A first step that trained the very network that this one would, for it to take over."""
+    examine: Callable[[Network], dict[str, float]] | None = None
+    """Gives the scores to record after each epoch."""
 
     def __post_init__(self) -> None:
         self.names = [self.split.classes[index] for index in self.labelled]
@@ -57,14 +62,14 @@ class Lesson:
 
     @cached_property
     def recipe(self) -> Recipe:
-        contents = digest(*((s.image_digest, s.mask_digest) for s in self.samples))
         return {
             "method": self.method.name,
             "classes": self.names,
             "carved": {self.classes[new]: self.classes[old] for new, old in self.carved.items()},
-            "data": f"{len(self.samples)} images, {contents}",
+            "data": f"{len(self.samples)} images, {contents(self.samples)}",
             "parent": self.parent and digest(self.parent.description.lineage[-1].recipe),
             **self.settings.decisive(first_step=self.parent is None),
+            **({"scored": "epoch"} if self.examine else {}),
         }
 
     def teach(self, out: Path, device: str | None, overwrite: bool = False) -> Path:
@@ -73,6 +78,7 @@ class Lesson:
         if ranks.on_leader(lambda: self._is_done(target, overwrite)):
             say(f"{out} is already trained, from the same data and settings.")
             return out
+        self.method.check(self.settings, self.step(hardware, RunFolder(target)))
         say(
             f"Learning {', '.join(self.names)} from {len(self.samples)} images: method "
             f"{self.method.name}, preset {self.preset}, backbone {self.settings.backbone}, "
@@ -81,8 +87,13 @@ class Lesson:
         gpus = [hardware.device] if hardware.is_gpu else []
         with running(target, self.recipe, overwrite=overwrite) as run, torch.random.fork_rng(gpus):
             method, state = self.begin(hardware, run)
-            parts = method.learn(state) | {"weights": method.network.state_dict()}
-            write = partial(write_model, description=self._describe(method.step), parts=parts)
+            if twin := self.twin:
+                run.started -= twin.description.lineage[0].seconds
+                parts = method.adopt(twin.read_network().to(hardware.device), twin.read("state"))
+            else:
+                parts = method.learn(state)
+            parts["weights"] = method.network.state_dict()
+            write = partial(write_model, description=self._describe(method), parts=parts)
             ranks.on_leader(lambda: run.publish(write, target))
         return out
 
@@ -90,34 +101,46 @@ class Lesson:
         """The method, holding the network as it is before the step, and the state left for it."""
         parent, settings = self.parent, self.settings
         stored: Tensors = {}
-        if parent is not None and settings.model_dump().get("memory"):
-            if parent.description.settings.get("memory"):
+        if parent and settings.stored_images:
+            if parent.settings.stored_images:
                 stored = parent.read("memory")
             else:
                 say(f"{parent.folder} kept no images, so replay begins with the step after this.")
-        step = Step(
+        step = replace(self.step(hardware, run), memory=memory.as_samples(stored))
+        seed_torch(settings.seed, step.old_classes)
+        if parent:
+            network = parent.read_network()
+        else:
+            weights = "random" if self.twin else settings.weights
+            network = self.method.network_type(settings, step.classes, weights)
+        inherits = parent and parent.description.method == self.method.name
+        state = parent.read("state") if parent and inherits else {}
+        return self.method(network.to(hardware.device), settings, step), state
+
+    def step(self, hardware: Hardware, run: RunFolder) -> Step:
+        """The step, short of its stored images."""
+        lineage = self.parent.description.lineage if self.parent else []
+        return Step(
             samples=self.samples,
-            memory=memory.as_samples(stored),
+            memory=(),
             labelled=tuple(self.ids.values()),
             old_classes=len(self.known),
             names=tuple(self.classes),
             hardware=hardware,
             run=run,
-            earlier_images=max(s.images for s in parent.description.lineage) if parent else 0,
+            earlier_images=max((record.images for record in lineage), default=0),
             carved=self.carved,
+            layout=self.split.layout,
+            earlier_classes=tuple(len(record.added) for record in lineage if record.added),
+            examine=self.examine,
         )
-        seed_torch(settings.seed, step.old_classes)
-        if parent:
-            network, state = parent.read_network(), parent.read("state")
-        else:
-            network, state = self.method.network_type(settings, step.classes, settings.weights), {}
-        return self.method(network.to(hardware.device), settings, step), state
 
     def _id_of(self, name: str, among: Sequence[str], kind: str) -> int:
         found = look_up(kind, class_key(name), {class_key(known): known for known in among})
         return list(map(class_key, self.classes)).index(class_key(found))
 
-    def _describe(self, step: Step) -> Description:
+    def _describe(self, method: Method) -> Description:
+        step = method.step
         record = StepRecord(
             method=self.method.name,
             added=self.added,
@@ -130,6 +153,7 @@ class Lesson:
         )
         return Description(
             classes=self.classes,
+            network=method.network.kind,
             method=self.method.name,
             preset=self.preset,
             settings=self.settings.model_dump(mode="json"),

@@ -16,6 +16,7 @@ from foreseg.acceleration import REPAYS_COMPILING, captured, compiling
 from foreseg.batches import Batches, Canvases
 from foreseg.checkpoint import Checkpoint
 from foreseg.console import say, track
+from foreseg.curves import Curves
 from foreseg.errors import ForesegError
 
 if TYPE_CHECKING:
@@ -26,33 +27,53 @@ CHECK_EVERY = 20
 FEWEST_EPOCHS = 4
 """A step that sees its images fewer times is cut into this many parts for `begin_epoch`."""
 SKIPPED = "skipped"
+MAIN = "main"
+"""The stage that every looping method has."""
 
 
 def fit(
-    method: "LoopMethod", batches: Batches, iterations: int, lr: float, stage: str = "main"
+    method: "LoopMethod", batches: Batches, iterations: int, lr: float, stage: str = MAIN
 ) -> None:
-    """Train `method` by SGD with polynomial decay, from its checkpoint if there is one."""
-    step, settings = batches.step, batches.settings
+    """Train `method`, from its checkpoint if there is one.
+
+    A step with several stages saves each as it ends, so that a resumed run passes over it.
+    """
+    step, settings = method.step, method.settings
     update = Update(method, batches)
-    checkpoint = Checkpoint(step.run, stage, method, update.momentum, settings.checkpoint_seconds)
-    if done := checkpoint.restore():
+    checkpoint = Checkpoint(step.run, stage, method, update.moments, settings.checkpoint_seconds)
+    done = checkpoint.restore()
+    if done == iterations:
+        return
+    if done:
         say(f"Continuing from iteration {done} of {iterations}.")
-    watch = Watch(method)
+    watch, curves = Watch(method), Curves(step.run.curves, stage, done)
     per_epoch = min(batches.per_epoch, math.ceil(iterations / FEWEST_EPOCHS))
+    examine = step.examine if stage == MAIN else None
     remaining = range(done, iterations)
     with update.accelerated(len(remaining)) as iterate:
         feed = zip(remaining, batches.training(remaining), strict=True)
-        for iteration, canvases in track(feed, "Training", len(remaining)):
+        title = "Training" if stage == MAIN else f"Training the {stage}"
+        for iteration, canvases in track(feed, title, len(remaining)):
             epoch, place = divmod(iteration, per_epoch)
             if place == 0:
+                if examine:
+                    curves.add(iteration, examine(method.snapshot()))
                 seed_torch(settings.seed, step.old_classes, epoch)
                 method.begin_epoch(epoch, batches, range(iterations)[iteration:][:per_epoch])
             seed_torch(settings.seed, step.old_classes, iteration, 1 + ranks.rank())
-            update.set_lr(lr * (1 - iteration / iterations) ** 0.9)
+            update.set_lr(rate := lr * method.lr_share(iteration / iterations))
             watch.add(iterate(canvases.to(step.hardware.device)))
-            if (iteration + 1) % CHECK_EVERY == 0 or iteration + 1 == iterations:
-                watch.check(iteration + 1)
-                checkpoint.save_if_due(iteration + 1)
+            done = iteration + 1
+            if done % CHECK_EVERY == 0 or done == iterations:
+                curves.add(done, watch.check(done) | {"lr": rate})
+                if done < iterations:
+                    checkpoint.save_if_due(done)
+    if examine:
+        curves.add(done, examine(method.snapshot()))
+    if len(method.schedule(settings, step)) > 1 or stage != MAIN:
+        checkpoint.save(done)
+    else:
+        checkpoint.save_if_due(done)
     if watch.skipped:
         say(f"{watch.skipped} iterations had a non-finite gradient and were skipped.")
 
@@ -70,9 +91,9 @@ class Update:
 
     def __init__(self, method: "LoopMethod", batches: Batches) -> None:
         self.method, self.batches = method, batches
-        settings, self.hardware = batches.settings, batches.step.hardware
+        self.hardware = method.step.hardware
         device = self.hardware.device
-        self.max_norm = None if batches.step.is_first else settings.max_gradient_norm
+        self.max_norm = None if method.step.is_first else method.settings.max_gradient_norm
         if ranks.count() > 1 and self.hardware.is_gpu:
             convert_sync_batchnorm(method)
         self.hardware.place(method)
@@ -88,16 +109,12 @@ class Update:
             factor = method.lr_factor(name)
             blank = {"params": [], "factor": factor, "lr": torch.zeros((), device=device)}
             groups.setdefault(factor, blank)["params"].append(parameter)
-        self.optimiser = torch.optim.SGD(
-            groups.values(),
-            momentum=settings.momentum,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
-        # Made here, because the optimiser would leave them unset if its first step is skipped.
-        self.momentum = {name: torch.zeros_like(p) for name, p in trained.items()}
-        for name, parameter in trained.items():
-            self.optimiser.state[parameter]["momentum_buffer"] = self.momentum[name]
+        self.optimiser = _optimiser(method, list(groups.values()))
+        self.moments = {
+            f"{name}.{part}": moment
+            for name, parameter in trained.items()
+            for part, moment in self.optimiser.state[parameter].items()
+        }
 
     def set_lr(self, lr: float) -> None:
         for group in self.optimiser.param_groups:
@@ -118,7 +135,7 @@ class Update:
     @contextmanager
     def accelerated(self, iterations: int) -> Iterator[Callable[[Canvases], dict[str, Tensor]]]:
         """This update, compiled and captured as far as `iterations` of it repay."""
-        settings, on_gpu = self.batches.settings, self.hardware.is_gpu
+        settings, on_gpu = self.method.settings, self.hardware.is_gpu
         pixels = iterations * settings.batch_size * settings.crop**2 // ranks.count()
         repays = settings.speedup == "auto" and on_gpu and pixels >= REPAYS_COMPILING
         with ExitStack() as stack:
@@ -130,6 +147,25 @@ class Update:
                 stack.enter_context(compiling(self.method.networks(), or_eager=repays))
             captures = on_gpu and ranks.count() == 1 and settings.speedup != "eager"
             yield captured(self) if captures else self
+
+
+def _optimiser(method: "LoopMethod", groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """With its state in place, which it would leave unset if its first step is skipped."""
+    settings = method.settings
+    optimiser: torch.optim.Optimizer
+    shared: dict[str, Any] = {"weight_decay": settings.weight_decay, "fused": True}
+    if method.uses_adam:
+        optimiser = torch.optim.Adam(groups, capturable=method.step.hardware.is_gpu, **shared)
+    else:
+        optimiser = torch.optim.SGD(
+            groups, momentum=settings.momentum, nesterov=settings.nesterov, **shared
+        )
+    for parameter in (parameter for group in groups for parameter in group["params"]):
+        parts = ("exp_avg", "exp_avg_sq") if method.uses_adam else ("momentum_buffer",)
+        state = optimiser.state[parameter] = {part: torch.zeros_like(parameter) for part in parts}
+        if method.uses_adam:
+            state["step"] = parameter.new_zeros(())
+    return optimiser
 
 
 class Watch:
@@ -146,7 +182,8 @@ class Watch:
         self.names = list(losses)
         self.recent.append(torch.stack(list(losses.values())))
 
-    def check(self, done: int) -> None:
+    def check(self, done: int) -> dict[str, float]:
+        """Returns the mean of each loss since the last check."""
         recent = dict(zip(self.names, ranks.total(torch.stack(self.recent)).cpu().T, strict=True))
         skipped = int(recent[SKIPPED].count_nonzero())
         if 2 * skipped > CHECK_EVERY or skipped == done:
@@ -163,6 +200,10 @@ class Watch:
             good.copy_(buffer)
         self.skipped += skipped
         self.recent.clear()
+        applied = recent.pop(SKIPPED) == 0
+        return {
+            f"loss/{name}": v[applied].mean().item() / ranks.count() for name, v in recent.items()
+        }
 
 
 def _is_statistic(tensor: Tensor) -> bool:

@@ -28,7 +28,7 @@ def renew(network: Network, batches: Batches) -> dict[str, Tensor]:
             for index, seen in theirs.items():
                 samples[index] = replace(samples[index], present=samples[index].present | seen)
     rng = np.random.default_rng([settings.seed, step.old_classes])
-    chosen = choose([sample.present for sample in samples], settings.memory, rng)
+    chosen = choose([sample.present for sample in samples], settings.stored_images, rng)
     tensors = {}
     for number, sample in enumerate(samples[index] for index in chosen):
         image = sample.read_image()
@@ -69,11 +69,13 @@ def as_samples(tensors: Mapping[str, Tensor]) -> tuple[Sample, ...]:
 
 def _old_classes_seen(network: Network, batches: Batches) -> Iterator[tuple[int, set[int]]]:
     """For this rank's share of the step's images, the old classes found in their background."""
-    step, stride = batches.step, batches.settings.output_stride
+    step = batches.step
     frozen = Frozen(network, step.hardware)
     for batch in batches.whole(ranks.my_share(range(len(step.samples)))):
-        probability, classes = frozen(batch.images).logits.softmax(1).max(1)
-        unlabelled = at_stride(batch.labels, stride) == BACKGROUND
+        probability, classes = network.probabilities(frozen(batch.images).logits).max(1)
+        unlabelled = (
+            at_stride(batch.labels, batch.labels.shape[1] // classes.shape[1]) == BACKGROUND
+        )
         counted = unlabelled & (probability >= CONFIDENT) & (classes < step.old_classes)
         for index, found in zip(batch.index.tolist(), classes * counted, strict=True):
             yield index, set(found.unique().tolist()) - {BACKGROUND}

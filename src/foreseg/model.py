@@ -1,11 +1,10 @@
 """A trained model, and the folder that holds it. See docs/model-folder.md for the format."""
 
 import json
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL import Image
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch import Tensor
@@ -17,8 +16,9 @@ from foreseg.errors import ForesegError
 from foreseg.files import write_file
 from foreseg.hardware import Hardware
 from foreseg.inference import Predictor
-from foreseg.methods import METHODS, Method
+from foreseg.methods import METHODS
 from foreseg.networks.base import Network
+from foreseg.networks.kinds import network_types
 from foreseg.tensor_files import load_tensors, save_tensors
 
 FORMAT_VERSION = 1
@@ -44,6 +44,7 @@ class Description(BaseModel):
 
     format_version: int = FORMAT_VERSION
     classes: list[str] = Field(min_length=2)
+    network: str
     method: str
     preset: str
     settings: dict[str, Any]
@@ -70,8 +71,8 @@ class Description(BaseModel):
             raise ForesegError(f"{path} is damaged: {error!r}.") from error
 
     @property
-    def method_type(self) -> type[Method]:
-        return look_up("method", self.method, METHODS)
+    def network_type(self) -> type[Network]:
+        return look_up("network", self.network, network_types())
 
 
 class Model:
@@ -80,10 +81,12 @@ class Model:
     def __init__(self, folder: str | Path, device: str | None = None) -> None:
         self.folder = Path(folder)
         self.description = Description.read(self.folder)
+        saved, schema = self.description.settings, self.description.network_type.schema
         try:
-            self.settings = resolve(
-                self.description.method_type.schema, {}, self.description.settings
-            )
+            if method := METHODS.get(self.description.method):
+                self.settings = resolve(method.schema, {}, saved)
+            else:  # a user's own method, whose code predicting does without
+                self.settings = resolve(schema, saved, {})
         except ForesegError as error:
             raise ForesegError(f"{self.folder / DESCRIPTION} is damaged: {error}") from error
         self.hardware = Hardware.choose(device, self.settings.precision)
@@ -108,20 +111,14 @@ class Model:
         return load_tensors(path, "Restore the model folder from a copy.")
 
     def read_network(self) -> Network:
-        network_type = self.description.method_type.network_type
-        build = partial(network_type, self.settings, len(self.classes), "random")
-        with torch.device("meta"):  # no time is spent on drawing weights that are then replaced
-            network = build()
-        if dict(network.named_buffers()).keys() - network.state_dict().keys():
-            network = build()  # it has buffers that are computed rather than saved
+        weights = self.read("weights")
         try:
-            network.load_state_dict(self.read("weights"), assign=True)
+            return self.description.network_type.restore(self.settings, len(self.classes), weights)
         except RuntimeError as error:
-            cause = str(error).splitlines()[1].strip()[:300]
+            cause = str(error).splitlines()[:2][-1].strip()[:300]
             raise ForesegError(
                 f"The weights in {self.folder} do not fit its {DESCRIPTION}: {cause}"
             ) from error
-        return network
 
 
 def load(model: str | Path, device: str | None = None) -> Model:

@@ -19,6 +19,7 @@ from foreseg import ranks
 from foreseg.errors import ForesegError
 from foreseg.files import write_file, writing
 
+CURVES = "curves"
 Recipe = Mapping[str, Any]
 """All that decides what a run learns, as plain JSON values."""
 
@@ -33,6 +34,10 @@ class RunFolder:
     def seconds(self) -> float:
         return time.monotonic() - self.started
 
+    @property
+    def curves(self) -> Path:
+        return self.path / CURVES
+
     def checkpoint(self, stage: str) -> Path:
         return self.path / f"checkpoint-{stage}.safetensors"
 
@@ -42,6 +47,8 @@ class RunFolder:
         with writing(out):
             shutil.rmtree(draft, ignore_errors=True)
             write(draft)
+            if self.curves.exists():
+                shutil.copytree(self.curves, draft / CURVES)
             if out.exists():
                 shutil.rmtree(replaced, ignore_errors=True)
                 out.rename(replaced)
@@ -118,6 +125,8 @@ def _record(folder: Path, recipe: Recipe, overwrite: bool) -> None:
             )
         for stale in [*folder.glob(".*.draft"), *(folder.glob("checkpoint-*") if changes else [])]:
             stale.unlink()
+        if changes:
+            shutil.rmtree(folder / CURVES, ignore_errors=True)
     elif any(folder.glob("[!.]*")):
         raise ForesegError(f"{folder} is in the way, and is not a run. Choose another --out.")
     write_file(path, json.dumps(recipe, indent=2).encode(), durable=True)

@@ -61,8 +61,13 @@ def holding(classes: Collection[int], samples: Sequence[Sample]) -> tuple[Sample
     return tuple(sample for sample in samples if not sample.present.isdisjoint(classes))
 
 
-def listed(names: Names) -> list[str]:
-    parts = names.split(",") if isinstance(names, str) else map(str, names)
+def contents(samples: Sequence[Sample]) -> str:
+    """Changes when any image or label does."""
+    return digest(*((sample.image_digest, sample.mask_digest) for sample in samples))
+
+
+def listed(names: Names | None) -> list[str]:
+    parts = names.split(",") if isinstance(names, str) else map(str, names or ())
     return [part.strip() for part in parts if part.strip()]
 
 

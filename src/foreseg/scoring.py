@@ -34,7 +34,7 @@ def eval(
     `classes` names the classes of data that does not name them itself.
     """
     loaded = model if isinstance(model, Model) else Model(model, device)
-    images = open_split(data, split, names=listed(classes) if classes else None)
+    images = open_split(data, split, names=listed(classes) or None)
     scores = score(loaded, images, "whole images")
     if json is not None:
         ranks.on_leader(lambda: write_file(Path(json), dumps(scores.as_json(), indent=2).encode()))

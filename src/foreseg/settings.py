@@ -1,6 +1,7 @@
 """What a training step can be told. Each method extends `Settings` with fields of its own."""
 
 from enum import Enum
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -13,6 +14,8 @@ from pydantic import (
     PositiveInt,
 )
 
+from foreseg.cache import digest
+
 
 class Scope(Enum):
     """Marks a setting that does not bear on every step."""
@@ -21,6 +24,7 @@ class Scope(Enum):
     LATER = "it has no effect on the first step"
     ONCE = "it describes one later step's data, so the next step does not inherit it"
     NONE = "it changes how a step runs and not what it learns"
+    FOLDER = "it names a folder, whose files decide what is learned"
 
 
 class Settings(BaseModel):
@@ -47,7 +51,20 @@ class Settings(BaseModel):
         """The values that decide what the first step, or a later one, learns."""
         scopes = (Scope.LATER, Scope.ONCE) if first_step else (Scope.FIRST,)
         idle = set().union(*map(self.names_in, (Scope.NONE, *scopes)))
-        return self.model_dump(mode="json", exclude=idle)
+        values = self.model_dump(mode="json", exclude=idle)
+        folders = (name for name in self.names_in(Scope.FOLDER) if values.get(name))
+        return values | {name: _listing(Path(values[name])) for name in folders}
+
+    @property
+    def stored_images(self) -> int:
+        """How many training images the model folder keeps."""
+        return 0
+
+
+def _listing(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+    contents = digest(*((f.relative_to(folder).as_posix(), f.stat().st_size) for f in files))
+    return f"{len(files)} files, {contents}"
 
 
 class LoopSettings(Settings):
@@ -77,6 +94,7 @@ class LoopSettings(Settings):
     max_gradient_norm: Annotated[PositiveFloat | None, Scope.LATER] = None
     """Clips a later step's gradient, which frozen BatchNorm no longer holds in check."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    nesterov: bool = False
     weight_decay: NonNegativeFloat = 1e-4
     freeze_norm: Annotated[bool, Scope.LATER] = True
     """Keep BatchNorm's statistics as the first step left them, and switch dropout off."""
@@ -86,3 +104,7 @@ class LoopSettings(Settings):
     speedup: Annotated[Literal["auto", "compile", "eager"], Scope.NONE] = "auto"
     checkpoint_seconds: Annotated[NonNegativeFloat | None, Scope.NONE] = None
     """By default 30, or as much longer as keeps saving under 2% of the time."""
+
+    @property
+    def stored_images(self) -> int:
+        return self.memory

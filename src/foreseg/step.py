@@ -1,10 +1,11 @@
 """Everything that a method may know about the step it is learning."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from foreseg.data.sample import Sample
 from foreseg.hardware import Hardware
+from foreseg.networks.base import Network
 from foreseg.run_folder import RunFolder
 
 
@@ -26,6 +27,12 @@ class Step:
     """How many images the largest of the earlier steps had."""
     carved: Mapping[int, int] = field(default_factory=dict)
     """For each class that is cut out of an old one on purpose, that old one."""
+    layout: str = ""
+    """The data's format, such as "voc" or "ade20k"."""
+    earlier_classes: tuple[int, ...] = ()
+    """How many classes each earlier step added."""
+    examine: Callable[[Network], dict[str, float]] | None = None
+    """Gives the scores to record after each epoch. It is the loop's, and no method calls it."""
 
     @property
     def classes(self) -> int:
@@ -34,6 +41,11 @@ class Step:
     @property
     def is_first(self) -> bool:
         return self.old_classes == 0
+
+    @property
+    def setup(self) -> str:
+        """The benchmark that this step would belong to, such as "voc 15-1"."""
+        return f"{self.layout} {sum(self.earlier_classes[:1])}-{len(self.labelled)}"
 
     @property
     def all_samples(self) -> tuple[Sample, ...]:

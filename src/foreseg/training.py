@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from foreseg import ranks
-from foreseg.configuration import explicit_values, look_up, preset_values, resolve, resolve_later
+from foreseg.configuration import explicit_values, resolve, resolve_later
 from foreseg.console import say
 from foreseg.data import Data, Split, hold_out, open_split
 from foreseg.errors import ForesegError, GateError
 from foreseg.hardware import Hardware
 from foreseg.lesson import Lesson
-from foreseg.methods import METHODS, Method
+from foreseg.methods import METHODS, Method, find_method
 from foreseg.model import Model
 from foreseg.review import Review
 from foreseg.scenario import Names, find_classes, listed
+from foreseg.settings import Scope, Settings
 
 REVIEWED_IMAGES = 100
 """About this many at most, unless the review is a gate or has images of its own."""
@@ -37,13 +38,11 @@ def train(
     any setting of the method; they win over the `config` file, which wins over the preset.
     """
     explicit = explicit_values(config, settings)
-    method = look_up("method", explicit.pop("method", "closed-form"), METHODS)
+    method = find_method(explicit.pop("method", "closed-form"))
     preset = explicit.pop("preset", "small" if Hardware.choose(device).is_gpu else "cpu")
     _check_known(explicit, method)
-    split = open_split(data, "train", names=listed(classes) if classes else None)
-    resolved = resolve(
-        method.schema, method.defaults(preset_values(preset, split.layout)), explicit
-    )
+    split = open_split(data, "train", names=listed(classes) or None)
+    resolved = resolve(method.schema, method.defaults(preset, split.layout), explicit)
     labelled = range(1, len(split.classes)) if classes is None else _labelled(classes, split)
     if absent := [split.classes[index] for index in sorted(set(labelled) - _present(split))]:
         say(f"These classes keep their ids, but no image shows them: {', '.join(absent)}.")
@@ -79,14 +78,12 @@ def add(
     explicit = explicit_values(config, settings)
     parent = Model(model, device)
     before = parent.description
-    method = look_up("method", explicit.pop("method", before.method), METHODS)
+    method = find_method(explicit.pop("method")) if "method" in explicit else _own_method(parent)
     _check_follows(method, parent)
-    preset, hint = explicit.pop("preset", before.preset), listed(classes) if classes else None
+    preset, hint = explicit.pop("preset", before.preset), listed(classes) or None
     _check_known(explicit, method)
     split = open_split(data, "train", names=hint)
-    defaults = method.defaults(preset_values(preset, split.layout))
-    own = resolve(method.schema, defaults | parent.settings.shared_with(method.schema), {})
-    resolved = resolve_later(own, {} if preset == before.preset else defaults, explicit)
+    resolved = _later_settings(parent, method, preset, split.layout, explicit)
     labelled = sorted(_present(split)) if classes is None else _labelled(classes, split)
     lesson = Lesson(method, preset, resolved, split, labelled, parent, carved or {})
     images = open_split(data if test is None else test, "val", names=hint)
@@ -111,6 +108,30 @@ def _conclude(review: Review, folder: Path, max_drop: float | None) -> None:
         raise GateError(f"Old classes dropped by more than {max_drop:g} points: {drops}.")
 
 
+def _own_method(model: Model) -> type[Method]:
+    if (name := model.description.method) not in METHODS:
+        raise ForesegError(
+            f"{model.folder} was trained by {name!r}, which is not one of foreseg's methods. "
+            "Give its file as --method FILE.py, or choose another --method."
+        )
+    return METHODS[name]
+
+
+def _later_settings(
+    parent: Model, method: type[Method], preset: str, layout: str, explicit: Mapping[str, Any]
+) -> Settings:
+    """The model's own settings, unless another method, another preset or the user has a say."""
+    before, defaults = parent.description, method.defaults(preset, layout)
+    if method.name == before.method:
+        own = resolve(method.schema, before.settings, {})
+        changes = {}
+    else:
+        own = resolve(method.schema, defaults | parent.settings.shared_with(method.schema), {})
+        changes = method.own_defaults(preset, layout)
+    once = {name: method.schema.model_fields[name].default for name in own.names_in(Scope.ONCE)}
+    return resolve_later(own, once | (changes if preset == before.preset else defaults), explicit)
+
+
 def _check_known(settings: Mapping[str, Any], method: type[Method]) -> None:
     for name in settings.keys() - method.schema.model_fields.keys():
         if others := [m.name for m in METHODS.values() if name in m.schema.model_fields]:
@@ -121,8 +142,7 @@ def _check_known(settings: Mapping[str, Any], method: type[Method]) -> None:
 
 
 def _check_follows(method: type[Method], parent: Model) -> None:
-    network_type = parent.description.method_type.network_type
-    able = [m.name for m in METHODS.values() if m.continual and m.network_type is network_type]
+    able = [m.name for m in METHODS.values() if m.accepts(parent.description.network_type)]
     if method.name not in able:
         raise ForesegError(
             f"{method.name} cannot add classes to {parent.folder}. "

@@ -11,7 +11,7 @@ from foreseg.losses.pixel import (
     unbiased_cross_entropy,
     unbiased_distillation,
 )
-from foreseg.methods.baseline import split_background
+from foreseg.methods.student import split_background
 
 
 def pixel(*probabilities):

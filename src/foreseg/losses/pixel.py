@@ -23,15 +23,19 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
 
 
-def unbiased_cross_entropy(logits: Tensor, labels: Tensor, others: Tensor) -> Tensor:
+def unbiased_cross_entropy(
+    logits: Tensor, labels: Tensor, others: Tensor, vague: Tensor | None = None
+) -> Tensor:
     """MiB's cross-entropy, summed over the pixels whose label is not `IGNORE`.
 
     `others` marks, of shape (classes,), the classes that the labels do not tell apart. A pixel
-    labelled as one of them, such as the background, may be any of them.
+    labelled as one of them, such as the background, may be any of them. If only some of
+    those labels are that vague, `vague` marks them.
     """
     log_p, known = logits.log_softmax(1), labels.clamp(min=0)
     any_other = log_p.masked_fill(~others[:, None, None], -torch.inf).logsumexp(1)
-    log_likelihood = torch.where(others[known], any_other, log_p.gather(1, known[:, None])[:, 0])
+    is_vague = (others if vague is None else vague)[known]
+    log_likelihood = torch.where(is_vague, any_other, log_p.gather(1, known[:, None])[:, 0])
     return -(log_likelihood * (labels != IGNORE)).sum()
 
 
@@ -54,8 +58,26 @@ def unbiased_distillation(
     return (teacher * student).sum() * (-(temperature**2) / old)
 
 
+def distillation(logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """Plain distillation of each pixel, (batch, height, width), over the teacher's classes alone.
+
+    As in MiB's code, the cross-entropy is divided by their number.
+    """
+    student = logits[:, : teacher_logits.shape[1]].log_softmax(1)
+    return -(teacher_logits.softmax(1) * student).mean(1)
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Of each pixel, in nats."""
+    log_p = logits.log_softmax(1)
+    return -(log_p.exp() * log_p).sum(1)
+
+
 def confident_class(teacher_logits: Tensor, max_nats: Tensor) -> Tensor:
-    """The teacher's class where its entropy is at most `max_nats`, and elsewhere `IGNORE`."""
-    log_p = teacher_logits.log_softmax(1)
-    entropy = -(log_p.exp() * log_p).sum(1)
-    return torch.where(entropy <= max_nats, best_class(teacher_logits), IGNORE)
+    """The teacher's class where its entropy is at most `max_nats`, and elsewhere `IGNORE`.
+
+    `max_nats` is one limit, or one for each class.
+    """
+    best = best_class(teacher_logits)
+    limits = max_nats[best] if max_nats.ndim else max_nats
+    return torch.where(entropy(teacher_logits) <= limits, best, IGNORE)

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from foreseg.configuration import preset_values
 from foreseg.networks.base import Network
 from foreseg.settings import Settings
 from foreseg.step import Step
@@ -17,25 +18,42 @@ class Method(nn.Module):
     name: ClassVar[str]
     schema: ClassVar[type[Settings]]
     network_type: ClassVar[Any]
-    """A `Network` made from (settings, classes, weights). Methods that share one can follow each
-    other in a model's lineage."""
+    """The `Network` that its first step makes."""
     continual: ClassVar[bool] = True
     """False for a method that must see all classes at once."""
     first_step_as: ClassVar[str | None] = None
-    """The method whose first step is the very same as this one's, so that a study can share it."""
+    """The method whose first step trains the very same network, so that a study can share it."""
 
     def __init__(self, network: Network, settings: Settings, step: Step) -> None:
         super().__init__()
         self.network, self.settings, self.step = network, settings, step
 
     @classmethod
-    def defaults(cls, preset: dict[str, Any]) -> dict[str, Any]:
-        """The settings that this method takes from a preset."""
-        return preset
+    def defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        """The settings under a preset, for data of a layout."""
+        return preset_values(preset, layout) | cls.own_defaults(preset, layout)
+
+    @classmethod
+    def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        """Those in which the method departs from the preset, or from a model that it takes over."""
+        return {}
+
+    @classmethod
+    def accepts(cls, network_type: type[Network]) -> bool:
+        """Whether it can add classes to a model with such a network."""
+        return cls.continual and network_type is cls.network_type
+
+    @classmethod
+    def check(cls, settings: Any, step: Step) -> None:
+        """Refuse a step that cannot be learned. A study asks before it trains anything."""
 
     def learn(self, state: Tensors) -> dict[str, Tensors]:
-        """Train `network` in place, given the `state` that the previous step left.
+        """Train `network` in place, given the `state` that this method left in the last step.
 
         Returns what the model folder keeps besides the weights: "state", and perhaps "memory".
         """
+        raise NotImplementedError
+
+    def adopt(self, network: Any, state: Tensors) -> dict[str, Tensors]:
+        """`learn` for a first step whose `network` is already trained, with no memory."""
         raise NotImplementedError

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from foreseg.batches import Batch, Batches
 from foreseg.data.sample import BACKGROUND, IGNORE
@@ -13,8 +13,8 @@ from foreseg.enlarging import enlarged_labels, enlarged_losses
 from foreseg.losses.pixel import confident_class, cross_entropy, mean_factor, unbiased_distillation
 from foreseg.methods.base import Tensors
 from foreseg.methods.finetune import plain_losses
-from foreseg.methods.looping import LoopMethod
-from foreseg.networks.base import Frozen, Output
+from foreseg.methods.student import Student
+from foreseg.networks.base import Output
 from foreseg.settings import LoopSettings, Scope
 
 
@@ -33,37 +33,24 @@ class BaselineSettings(Distilling):
     init: Annotated[Literal["mib", "random"], Scope.LATER] = "mib"
 
 
-class Baseline(LoopMethod):
+class Baseline(Student):
     name = "baseline"
     schema: ClassVar[type[LoopSettings]] = BaselineSettings
-    first_step_as: ClassVar[str | None] = "finetune"
     settings: BaselineSettings
-    teacher: Frozen | None = None
     exempt: Tensor | None
     """By class id: whether pixels with that label are spared distillation."""
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
-        if self.step.is_first:
-            return
-        self.teacher = Frozen(self.network, self.step.hardware)
         # The teacher is known to be wrong on a class that is carved out of an old one. And with
         # the features held still, no row could outweigh it where it mistakes any new class.
         step = self.step
         spared = range(step.old_classes, step.classes) if self.ampleness < 1 else step.carved
-        exempt = torch.tensor([index in spared for index in range(step.classes)])
-        self.register_buffer("exempt", exempt.to(step.hardware.device) if spared else None, False)
-        self.add_rows(batches, state)
-        rows = self.network.rows
-        for new, old in step.carved.items():  # it starts level with the class that it is cut from
-            rows[new] = rows[old]
-        self.network.set_rows(rows)
+        self.register_buffer("exempt", self.marking(spared) if spared else None, False)
+        super().begin_step(batches, state)
 
-    def add_rows(self, batches: Batches, state: Tensors) -> None:
-        if self.settings.init == "random":
-            super().begin_step(batches, state)
-        else:
-            added = self.step.classes - self.step.old_classes
-            self.network.set_rows(split_background(self.network.rows, added))
+    @property
+    def splits_background(self) -> bool:
+        return self.settings.init == "mib"
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.supervise(batch)[0]
@@ -72,7 +59,7 @@ class Baseline(LoopMethod):
         """L_ce and α·L_kd, with the network's output and the labels that it was held to."""
         with self.step.hardware.autocast():
             output = self.network(batch.images)
-        if self.teacher is None:
+        if self.step.is_first:
             return plain_losses(output.logits, batch.labels), output, batch.labels
         teacher_logits = self.teacher(batch.images).logits
         labels = self.fill_in(batch, teacher_logits)
@@ -98,31 +85,12 @@ class Baseline(LoopMethod):
                 confident_class, teacher_logits, labels.shape[1:], max_nats=limit
             )
             labels = torch.where(labels == BACKGROUND, guesses, labels)
-        if self.step.memory:
-            # A stored image was labelled before the new classes were: its background may hold them.
-            labels = labels.masked_fill(
-                (labels == BACKGROUND) & batch.replayed[:, None, None], IGNORE
-            )
-        return labels
+        return self.without_stale_background(labels, batch)
 
     @property
     def alpha(self) -> float:
         automatic = self.settings.one_class_alpha / min(5, len(self.step.labelled))
         return automatic if self.settings.alpha is None else self.settings.alpha
-
-    def learned_rows(self) -> list[int]:
-        # MiB's initialisation halves the background, which has to win its pixels back.
-        return super().learned_rows() + [BACKGROUND] * (self.settings.init == "mib")
-
-    def networks(self) -> list[nn.Module]:
-        return [self.network, *([self.teacher.network] if self.teacher else [])]
-
-
-def split_background(rows: Tensor, added: int) -> Tensor:
-    """MiB's initialisation: the background shares its probability evenly with `added` classes."""
-    background = rows[:1].clone()
-    background[:, -1] -= math.log(added + 1)
-    return torch.cat([background, rows[1:], background.expand(added, -1)])
 
 
 def _pixel_losses(

@@ -1,6 +1,8 @@
 """The paper's limit case: so much is learned ahead that a new class needs no training at all."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -43,7 +45,7 @@ class ClosedForm(Method):
     settings: ClosedFormSettings
 
     @classmethod
-    def defaults(cls, preset: dict[str, Any]) -> dict[str, Any]:
+    def defaults(cls, preset: str, layout: str) -> dict[str, Any]:
         return {}
 
     @torch.no_grad()
@@ -51,8 +53,8 @@ class ClosedForm(Method):
         step, settings = self.step, self.settings
         entries = ledger.unpack(state["ledger"]) if state else {}
         fills_in = state and settings.old_classes == "unlabelled"
-        self.boosts = few_shot_boost(state["images"].to(step.hardware.device)) if fills_in else None
-        sums = self._gather(entries)
+        boosts = few_shot_boost(state["images"].to(step.hardware.device)) if fills_in else None
+        sums = self._gather(entries, boosts)
         carved = torch.zeros(step.classes, dtype=torch.long, device=step.hardware.device)
         totals = vars(sums) | {"carved": carved}
         for name in totals.keys() & state.keys():
@@ -63,7 +65,7 @@ class ClosedForm(Method):
         self.network.votes = nn.Parameter(calibrate(weights, sums, carved))
         return {"state": totals | {"ledger": ledger.pack(entries)}}
 
-    def _gather(self, entries: Ledger) -> Sums:
+    def _gather(self, entries: Ledger, boosts: Tensor | None) -> Sums:
         """The sums of what is news in this step. `entries` is brought up to date."""
         step = self.step
         copies = defaultdict(list)
@@ -79,7 +81,8 @@ class ClosedForm(Method):
         encoded = zip(mine, encode_all(frozen, mine, step.hardware), strict=True)
         for sample, item in track(encoded, "Summing", len(mine)):
             key = sample.image_digest
-            entries[key] = self._enter(item, sample.present, entries.get(key), frozen, sums)
+            guess = partial(self._guess, item, frozen, boosts)
+            entries[key] = self._enter(item, sample.present, entries.get(key), guess, sums)
         for theirs in ranks.gather({s.image_digest: entries[s.image_digest] for s in mine}):
             entries |= theirs
         return Sums(*map(ranks.total, vars(sums).values()))
@@ -92,7 +95,7 @@ class ClosedForm(Method):
         item: Encoded,
         present: frozenset[int],
         entry: Entry | None,
-        network: Foundation,
+        guess: Callable[[Tensor], Tensor],
         sums: Sums,
     ) -> Entry:
         """Add one image, or the labels that it did not have before, to `sums`."""
@@ -115,7 +118,7 @@ class ClosedForm(Method):
         else:
             sums.add_patches(features)
             shares[VOID] = cells(item.mask == IGNORE)
-            guesses = self._guess(item, background, network)
+            guesses = guess(background)
         for index in set(torch.cat([before, guesses]).unique().tolist()) - {BACKGROUND}:
             for sign, filled in (1, (guesses == index).double()), (-1, (before == index).double()):
                 shares[index] = shares.get(index, 0) + sign * filled
@@ -123,16 +126,18 @@ class ClosedForm(Method):
         sums.add_labels(features, shares)
         return Entry.of(present | entry.labelled if entry else present, guesses)
 
-    def _guess(self, item: Encoded, background: Tensor, network: Foundation) -> Tensor:
+    def _guess(
+        self, item: Encoded, network: Foundation, boosts: Tensor | None, background: Tensor
+    ) -> Tensor:
         """For each cell, the old class that surely lies unlabelled in it, or else the background.
 
         A wrong guess is learned from and breeds more, so a class of few images guesses without its
         boost. Nor is anything guessed beside a label: the old model, not knowing the new object,
         takes it and its surroundings for something else.
         """
-        if self.boosts is None:
+        if boosts is None:
             return torch.zeros_like(background, dtype=torch.long)
-        scores = network.classify(item.features.float(), item.image)[0] / self.boosts[:, None, None]
+        scores = network.classify(item.features.float(), item.image)[0] / boosts[:, None, None]
         grid = background.shape[0], background.shape[1]
         score, guesses = F.adaptive_avg_pool2d(scores, grid).max(0)
         labelled = F.adaptive_max_pool2d((item.mask > BACKGROUND)[None].float(), grid)

@@ -1,18 +1,23 @@
 """The base of all methods that train DeepLab-V3 in the shared loop."""
 
+from collections.abc import Iterator
 from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from foreseg import memory, ranks
-from foreseg.batches import Batch, Batches, MapReader
+from foreseg.batches import Batch, Batches, MapReader, per_epoch
 from foreseg.errors import ForesegError
-from foreseg.loop import fit
+from foreseg.loop import MAIN, fit
 from foreseg.methods.base import Method, Tensors
+from foreseg.networks.base import Growing, Network
 from foreseg.networks.deeplab import DeepLab
 from foreseg.settings import LoopSettings
+from foreseg.step import Step
+
+NORMS = nn.BatchNorm2d, nn.SyncBatchNorm
 
 
 class LoopMethod(Method):
@@ -29,21 +34,39 @@ class LoopMethod(Method):
     must keep its shapes fixed, change state in place, and read no tensor's value on the host.
     """
 
-    schema = LoopSettings
-    network_type: ClassVar[type[DeepLab]] = DeepLab
-    network: DeepLab
+    schema: ClassVar[type[LoopSettings]] = LoopSettings
+    network_type: ClassVar[Any] = DeepLab
+    needs: ClassVar[type[Network]] = Growing
+    """What it asks of the network of a model that it takes over."""
+    uses_adam: ClassVar[bool] = False
+    network: Any
     settings: LoopSettings
+
+    @classmethod
+    def accepts(cls, network_type: type[Network]) -> bool:
+        described = issubclass(cls.schema, network_type.schema)
+        return cls.continual and described and issubclass(network_type, cls.needs)
+
+    @classmethod
+    def schedule(cls, settings: Any, step: Step) -> dict[str, int]:
+        """The iterations of each stage."""
+        if step.is_first:
+            fixed = settings.iterations
+        else:
+            fixed = (settings.iterations_per_class or 0) * (len(step.labelled) + 1)
+        return {MAIN: fixed or settings.epochs * per_epoch(settings, step)}
 
     def learn(self, state: Tensors) -> dict[str, Tensors]:
         """One stage. A method with several calls `fit` for each, under its own stage name."""
         settings, step = self.settings, self.step
         batches = self.prepare(state)
         lr = settings.lr if step.is_first else settings.later_lr
-        fit(self, batches, self.iterations(batches), lr)
-        parts = {"state": self.end_step(batches)}
-        if settings.memory:
-            parts["memory"] = memory.renew(self.network, batches)
-        return parts
+        fit(self, batches, self.schedule(settings, step)[MAIN], lr)
+        return self.remember(batches, self.end_step(batches))
+
+    def adopt(self, network: Any, state: Tensors) -> dict[str, Tensors]:
+        self.network = network
+        return self.remember(Batches(self.step, self.settings, {}), state)
 
     def prepare(self, state: Tensors) -> Batches:
         """All that comes before the first iteration."""
@@ -54,13 +77,11 @@ class LoopMethod(Method):
             self._hold_other_rows()
         return batches
 
-    def iterations(self, batches: Batches) -> int:
-        settings = self.settings
-        if self.step.is_first:
-            fixed = settings.iterations
-        else:
-            fixed = (settings.iterations_per_class or 0) * (len(self.step.labelled) + 1)
-        return fixed or settings.epochs * batches.per_epoch
+    def remember(self, batches: Batches, state: Tensors) -> dict[str, Tensors]:
+        """The `state`, and what the setting `memory` asks to keep beside it."""
+        if self.settings.stored_images:
+            return {"state": state, "memory": memory.renew(self.network, batches)}
+        return {"state": state}
 
     def maps(self) -> dict[str, MapReader]:
         """Maps of each image to crop and flip with it. They arrive in `Batch.maps`."""
@@ -69,7 +90,7 @@ class LoopMethod(Method):
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         """Give the network its new classes. By default their rows are random."""
         if added := self.step.classes - len(self.network.rows):
-            fresh = nn.Linear(self.settings.head_width, added)
+            fresh = nn.Linear(self.network.classifier.in_channels, added)
             rows = torch.cat([fresh.weight, fresh.bias[:, None]], 1).data
             self.network.set_rows(torch.cat([self.network.rows, rows.to(self.network.rows)]))
 
@@ -82,6 +103,14 @@ class LoopMethod(Method):
     def end_step(self, batches: Batches) -> Tensors:
         """What the next step needs besides the network. It is saved in the model folder."""
         return {}
+
+    def snapshot(self) -> Network:
+        """The network that the step would leave if it ended now."""
+        return self.network
+
+    def lr_share(self, progress: float) -> float:
+        """The share of the learning rate that is left, as `progress` goes from 0 to 1."""
+        return (1 - progress) ** 0.9
 
     def lr_factor(self, parameter: str) -> float:
         """The multiple of the learning rate at which the named parameter moves."""
@@ -107,11 +136,14 @@ class LoopMethod(Method):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.norm_is_frozen:
-            for module in self.network.modules():
-                if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm | nn.Dropout):
-                    module.eval()
+        for module in self.resting():
+            module.eval()
         return self
+
+    def resting(self) -> Iterator[nn.Module]:
+        """The modules that stay in evaluation mode."""
+        if self.norm_is_frozen:
+            yield from modules_of(self.network, *NORMS, nn.Dropout)
 
     @property
     def norm_is_frozen(self) -> bool:
@@ -139,3 +171,14 @@ class LoopMethod(Method):
             raise ForesegError(
                 f"BatchNorm cannot learn from one image at a time. Raise batch_size to {2 * size}."
             )
+
+
+class Stage(LoopMethod):
+    """A further stage of a step, with parameters and losses of its own. `fit` runs it."""
+
+    def lr_factor(self, parameter: str) -> float:
+        return 1.0
+
+
+def modules_of(network: nn.Module, *kinds: type[nn.Module]) -> list[Any]:
+    return [module for module in network.modules() if isinstance(module, kinds)]

@@ -1,5 +1,6 @@
 """The paper's method: learn ahead, from what lies unlabelled, the classes that will come later."""
 
+import copy
 import math
 from typing import Annotated, Literal
 
@@ -24,7 +25,7 @@ from foreseg.losses.contrast import (
 )
 from foreseg.methods.base import Tensors
 from foreseg.methods.baseline import Baseline, Distilling
-from foreseg.networks.base import Frozen
+from foreseg.networks.base import Frozen, Growing, Network
 from foreseg.networks.deeplab import DeepLab
 from foreseg.segments.affinity import affinity_segments
 from foreseg.segments.visual import VisualSegments
@@ -110,11 +111,11 @@ class Prelearn(Baseline):
             self.auxiliary.load_state_dict(auxiliary | {"earlier": auxiliary["sums"]})
         if self.settings.init != "auxiliary":
             super().add_rows(batches, state)
-        elif state and self.teacher:
+        elif state:
             rows = self.network.rows
             offsets = self.auxiliary.nearest(self._new_class_means(self.teacher, batches))
             self.network.set_rows(torch.cat([rows, rows[BACKGROUND] + offsets]))
-            self._shift_new_classes(self.prior_shift)
+            self._shift_new_classes(self.network, self.prior_shift)
         else:
             raise ForesegError(
                 "This model was not trained by prelearn, so it has no auxiliary classifier to "
@@ -184,9 +185,14 @@ class Prelearn(Baseline):
         return losses
 
     def end_step(self, batches: Batches) -> Tensors:
-        self._shift_new_classes(-self.prior_shift)
+        self._shift_new_classes(self.network, -self.prior_shift)
         projection = self.projection.state_dict(prefix="projection.")
         return projection | self.auxiliary.state_dict(prefix="auxiliary.")
+
+    def snapshot(self) -> Network:
+        network = copy.deepcopy(self.network)
+        self._shift_new_classes(network, -self.prior_shift)
+        return network
 
     def lr_factor(self, parameter: str) -> float:
         if parameter.startswith("auxiliary."):
@@ -206,10 +212,10 @@ class Prelearn(Baseline):
         enrichment = max(1, self.step.earlier_images / len(self.step.samples))
         return min(math.log(enrichment), self.settings.max_prior_shift)
 
-    def _shift_new_classes(self, amount: float) -> None:
-        rows = self.network.rows
+    def _shift_new_classes(self, network: Growing, amount: float) -> None:
+        rows = network.rows
         rows[self.step.old_classes :, -1] += amount
-        self.network.set_rows(rows)
+        network.set_rows(rows)
 
     def _new_class_means(self, network: Frozen, batches: Batches) -> Tensor:
         """(new classes, width): the mean feature of each new class's labelled pixels."""

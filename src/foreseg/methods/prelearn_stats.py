@@ -1,5 +1,6 @@
 """The paper's first step, then fixed features, with stored statistics as the missing negatives."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -53,7 +54,8 @@ class PrelearnStats(LoopMethod):
 
     name = "prelearn-stats"
     schema = PrelearnStatsSettings
-    network_type = WideDeepLab
+    network_type = needs = WideDeepLab
+    first_step_as = "prelearn"
     network: WideDeepLab
     settings: PrelearnStatsSettings
     pool: Tensor
@@ -62,17 +64,20 @@ class PrelearnStats(LoopMethod):
     others: Tensor
 
     @classmethod
-    def defaults(cls, preset: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in preset.items() if k != "ample_share"}
+    def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        return {"ample_share": 0}
 
     def learn(self, state: Tensors) -> dict[str, Tensors]:
-        return {"state": self._learn_first()} if self.step.is_first else super().learn(state)
-
-    def _learn_first(self) -> Tensors:
-        network, settings, step = self.network, self.settings, self.step
+        settings, step = self.settings, self.step
+        if not step.is_first:
+            return super().learn(state)
         seed_torch(settings.seed, step.old_classes)
         plain = DeepLab(settings, step.classes, settings.weights).to(step.hardware.device)
         Prelearn(plain, resolve(PrelearnSettings, settings.model_dump(), {}), step).learn({})
+        return self.adopt(plain, {})
+
+    def adopt(self, network: DeepLab, state: Tensors) -> dict[str, Tensors]:
+        plain, network, settings, step = network, self.network, self.settings, self.step
         network.backbone, network.head = plain.backbone, plain.head
         weights, biases = plain.rows.split(settings.head_width, 1)
         network.set_rows(torch.cat([F.pad(weights, (0, settings.side_width)), biases], 1))
@@ -80,7 +85,7 @@ class PrelearnStats(LoopMethod):
         frozen = Frozen(network, step.hardware).network
 
         def unreduced(images: Tensor) -> Tensor:
-            stages = frozen.backbone(frozen.normalise(images))
+            stages = frozen.encode(images)
             return torch.cat([frozen.head(stages[-1]).float(), join_stages(stages)], 1)
 
         points, labels, weight = self._sample_cells(unreduced, Batches(step, settings, {}))
@@ -93,7 +98,7 @@ class PrelearnStats(LoopMethod):
         )
         gaussians.grow(step.classes)
         gaussians.absorb(points[labels != IGNORE], labels[labels != IGNORE], weight)
-        return vars(gaussians)
+        return {"state": vars(gaussians)}
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         step, device = self.step, self.step.hardware.device
@@ -136,14 +141,19 @@ class PrelearnStats(LoopMethod):
         return losses | {"replay": replay * (self.settings.replay_weight / REPLAYED)}
 
     def end_step(self, batches: Batches) -> Tensors:
-        rows = self.network.rows.index_add(0, self.labelled, self.change.detach())
-        self.network.set_rows(rows)
+        self.network = self.snapshot()
+        rows = self.network.rows
         points, labels, weight = self.cells
         guesses = F.linear(points, rows[:, :-1], rows[:, -1]).masked_fill(~self.others, -torch.inf)
         labels = torch.where(labels == BACKGROUND, guesses.argmax(1), labels)
         self.gaussians.grow(self.step.classes)
         self.gaussians.absorb(points[labels != IGNORE], labels[labels != IGNORE], weight)
         return vars(self.gaussians)
+
+    def snapshot(self) -> WideDeepLab:
+        network = copy.deepcopy(self.network)
+        network.set_rows(network.rows.index_add(0, self.labelled, self.change.detach()))
+        return network
 
     def lr_factor(self, parameter: str) -> float:
         return self.settings.classifier_lr_factor

@@ -1,8 +1,9 @@
 """What every network offers, so that any model can be scored and predicted with."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import timm
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from foreseg.errors import ForesegError
 from foreseg.hardware import Hardware
 from foreseg.resizing import Size
+from foreseg.settings import Settings
 
 
 class Output(NamedTuple):
@@ -20,12 +22,19 @@ class Output(NamedTuple):
     features: Tensor
     """The classifier's input: (batch, width, h, w)."""
     logits: Tensor
-    """A score for each class id: (batch, classes, h, w)."""
+    """(batch, outputs, h, w): one for each class id, and then any of the network's own."""
 
 
 class Network(nn.Module):
-    """Takes RGB images of values 0 to 255, (batch, 3, height, width), and gives an `Output`."""
+    """Takes RGB images of values 0 to 255, (batch, 3, height, width), and gives an `Output`.
 
+    A network is made from (settings, classes, weights), where `weights` is as in `Settings`.
+    """
+
+    kind: ClassVar[str]
+    """Its name in `model.json`."""
+    schema: ClassVar[type[Settings]]
+    """The settings that describe it."""
     mean: Tensor
     std: Tensor
 
@@ -35,6 +44,30 @@ class Network(nn.Module):
         for name, default in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
             values = torch.tensor(backbone.pretrained_cfg.get(name, default))
             self.register_buffer(name, 255 * values[:, None, None])
+
+    @classmethod
+    def restore(cls, settings: Any, classes: int, weights: Mapping[str, Tensor]) -> Self:
+        """The network whose `state_dict` is `weights`. Raises `RuntimeError` if none fits."""
+        with torch.device("meta"):  # no time is spent on drawing weights that are then replaced
+            network = cls.outline(settings, classes, weights)
+        if dict(network.named_buffers()).keys() - network.state_dict().keys():
+            network = cls.outline(settings, classes, weights)  # some are computed, not saved
+        network.load_state_dict(weights, assign=True)
+        return network
+
+    @classmethod
+    def outline(cls, settings: Any, classes: int, weights: Mapping[str, Tensor]) -> Self:
+        """An untrained network that has the shape of `weights`."""
+        build: Any = cls
+        return build(settings, classes, "random")
+
+    def class_scores(self, logits: Tensor) -> Tensor:
+        """From logits of any size to (batch, classes, ...) scores, of which the highest wins."""
+        return logits
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """`class_scores` on a scale from 0 to 1."""
+        return logits.softmax(1)
 
     def normalise(self, images: Tensor) -> Tensor:
         pixels = ((images - self.mean) / self.std).to(next(self.backbone.parameters()).dtype)
@@ -47,6 +80,30 @@ class Network(nn.Module):
     def harden(self, hardware: Hardware) -> None:
         """Give up being trained in return for faster inference on `hardware`."""
         self.backbone.to(hardware.dtype)
+
+
+class Growing(Network):
+    """A network that ends in a 1×1 convolution, and gets a class by getting a row."""
+
+    classifier: nn.Conv2d
+
+    @property
+    def rows(self) -> Tensor:
+        """A copy of the classifier, (classes, width + 1), with the bias in the last column."""
+        assert self.classifier.bias is not None
+        return torch.cat([self.classifier.weight.flatten(1), self.classifier.bias[:, None]], 1).data
+
+    def set_rows(self, rows: Tensor) -> None:
+        """Replace the classifier. It grows by being given more `rows` than it had."""
+        self.classifier = nn.Conv2d(rows.shape[1] - 1, len(rows), 1, device="meta")
+        self.classifier.weight = nn.Parameter(rows[:, :-1].contiguous()[..., None, None].clone())
+        self.classifier.bias = nn.Parameter(rows[:, -1].clone())
+
+
+def in_float32(classifier: nn.Module, features: Tensor) -> Tensor:
+    """Logits are never rounded to bfloat16, which would tie classes that differ."""
+    with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        return classifier(features.float())
 
 
 N = TypeVar("N", bound=Network)

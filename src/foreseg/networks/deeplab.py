@@ -1,6 +1,7 @@
 """DeepLab-V3 on a timm ResNet, with a classifier that grows."""
 
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from foreseg.hardware import Hardware
-from foreseg.networks.base import Network, Output, create_backbone
+from foreseg.networks.base import Growing, Network, Output, create_backbone, in_float32
 from foreseg.resizing import Size, scaled
 from foreseg.settings import LoopSettings
 
@@ -16,8 +17,13 @@ MAX_ASPECT = 16
 """A longer strip is run at a smaller scale, which bounds the network's input."""
 
 
-class DeepLab(Network):
-    def __init__(self, settings: LoopSettings, classes: int, weights: str) -> None:
+class Atrous(Network):
+    """A dilated ResNet, and a `head` on its last stage."""
+
+    schema: ClassVar[type[LoopSettings]] = LoopSettings
+    head: nn.Sequential
+
+    def __init__(self, settings: LoopSettings, weights: str) -> None:
         super().__init__(
             create_backbone(
                 settings.backbone,
@@ -28,22 +34,20 @@ class DeepLab(Network):
                 output_stride=settings.output_stride,
             )
         )
-        self.crop, width = settings.crop, settings.head_width
+        self.crop, channels = settings.crop, self.backbone.feature_info.channels()[-1]
         self.head = nn.Sequential(
-            AtrousPyramid(self.backbone.feature_info.channels()[-1], width, settings.atrous_rates),
-            nn.Dropout(0.1),
-            _conv_norm_relu(width, width, 3),
+            AtrousPyramid(channels, settings.head_width, settings.atrous_rates), nn.Dropout(0.1)
         )
-        self.classifier = nn.Conv2d(width, classes, 1)
 
     def forward(self, images: Tensor) -> Output:
-        features = self.decode(self.backbone(self.normalise(images)))
-        with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
-            return Output(features, self.classifier(features))
+        return self.read_out(self.encode(images))
 
-    def decode(self, stages: list[Tensor]) -> Tensor:
-        """From the backbone's last two stages to the classifier's input."""
-        return self.head(stages[-1]).float()
+    def encode(self, images: Tensor) -> list[Tensor]:
+        """The backbone's last two stages."""
+        return self.backbone(self.normalise(images))
+
+    def read_out(self, stages: list[Tensor]) -> Output:
+        raise NotImplementedError
 
     def input_size(self, height: int, width: int) -> Size:
         """The scale of training: the short side is the crop's."""
@@ -58,17 +62,22 @@ class DeepLab(Network):
         super().harden(hardware)
         self.head.to(hardware.dtype)
 
-    @property
-    def rows(self) -> Tensor:
-        """A copy of the classifier, (classes, width + 1), with the bias in the last column."""
-        assert self.classifier.bias is not None
-        return torch.cat([self.classifier.weight.flatten(1), self.classifier.bias[:, None]], 1).data
 
-    def set_rows(self, rows: Tensor) -> None:
-        """Replace the classifier. It grows by being given more `rows` than it had."""
-        self.classifier = nn.Conv2d(rows.shape[1] - 1, len(rows), 1, device="meta")
-        self.classifier.weight = nn.Parameter(rows[:, :-1].contiguous()[..., None, None].clone())
-        self.classifier.bias = nn.Parameter(rows[:, -1].clone())
+class DeepLab(Atrous, Growing):
+    kind = "deeplab"
+
+    def __init__(self, settings: LoopSettings, classes: int, weights: str) -> None:
+        super().__init__(settings, weights)
+        self.head.append(conv_norm_relu(settings.head_width, settings.head_width, 3))
+        self.classifier = nn.Conv2d(settings.head_width, classes, 1)
+
+    def read_out(self, stages: list[Tensor]) -> Output:
+        features = self.decode(stages)
+        return Output(features, in_float32(self.classifier, features))
+
+    def decode(self, stages: list[Tensor]) -> Tensor:
+        """From the backbone's last two stages to the classifier's input."""
+        return self.head(stages[-1]).float()
 
 
 class AtrousPyramid(nn.Module):
@@ -76,10 +85,10 @@ class AtrousPyramid(nn.Module):
 
     def __init__(self, channels: int, width: int, rates: tuple[int, ...]) -> None:
         super().__init__()
-        dilated = (_conv_norm_relu(channels, width, 3, rate) for rate in rates)
-        self.branches = nn.ModuleList([_conv_norm_relu(channels, width, 1), *dilated])
-        self.pooled = _conv_norm_relu(channels, width, 1)
-        self.join = _conv_norm_relu(width * (len(rates) + 2), width, 1)
+        dilated = (conv_norm_relu(channels, width, 3, rate) for rate in rates)
+        self.branches = nn.ModuleList([conv_norm_relu(channels, width, 1), *dilated])
+        self.pooled = conv_norm_relu(channels, width, 1)
+        self.join = conv_norm_relu(width * (len(rates) + 2), width, 1)
 
     def forward(self, features: Tensor) -> Tensor:
         maps = [branch(features) for branch in self.branches]
@@ -96,6 +105,6 @@ def _fold_norms(parent: nn.Module) -> None:
             setattr(parent, norm_name, nn.Identity())
 
 
-def _conv_norm_relu(channels: int, width: int, size: int, rate: int = 1) -> nn.Sequential:
+def conv_norm_relu(channels: int, width: int, size: int, rate: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(channels, width, size, padding=rate * (size // 2), dilation=rate, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True))

@@ -32,6 +32,9 @@ class FoundationSettings(Settings):
 
 
 class Foundation(Network):
+    kind = "foundation"
+    schema = FoundationSettings
+
     def __init__(self, settings: FoundationSettings, classes: int, weights: str) -> None:
         backbone = create_backbone(
             settings.backbone, weights, _NEEDS, dynamic_img_size=True, num_classes=0

@@ -22,6 +22,9 @@ class WideDeepLab(DeepLab):
     A class that is added to fixed features gets its room from this side path.
     """
 
+    kind = "wide-deeplab"
+    schema = WideSettings
+
     def __init__(self, settings: WideSettings, classes: int, weights: str) -> None:
         super().__init__(settings, classes, weights)
         self.side = nn.Conv2d(sum(self.backbone.feature_info.channels()), settings.side_width, 1)

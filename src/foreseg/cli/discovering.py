@@ -1,0 +1,5 @@
+"""`discover`."""
+
+from typer import Typer
+
+app = Typer()

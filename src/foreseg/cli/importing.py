@@ -1,0 +1,5 @@
+"""`import` and `prepare`."""
+
+from typer import Typer
+
+app = Typer()

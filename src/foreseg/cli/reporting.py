@@ -1,0 +1,5 @@
+"""`report`."""
+
+from typer import Typer
+
+app = Typer()

@@ -1,0 +1,46 @@
+"""What the methods that the paper compares with have in common: MiB's training recipe."""
+
+from typing import Annotated, Any, ClassVar
+
+from torch import Tensor
+
+from foreseg.batches import Batch, per_epoch
+from foreseg.loop import MAIN
+from foreseg.methods.looping import LoopMethod
+from foreseg.settings import LoopSettings, Scope
+from foreseg.step import Step
+
+
+class ComparedSettings(LoopSettings):
+    published_length: Annotated[bool, Scope.LATER] = False
+    """Where the method's authors give a setup's later steps a length of their own, take it."""
+
+
+class Compared(LoopMethod):
+    """Under every preset its losses and rates are as published; under `paper`, its schedule too."""
+
+    schema: ClassVar[type[LoopSettings]] = ComparedSettings
+
+    @classmethod
+    def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        values = {"freeze_norm": False, "ample_share": 0}
+        if preset == "paper":
+            return values | {"batch_size": 24, "nesterov": True, "published_length": True}
+        return values
+
+    @classmethod
+    def schedule(cls, settings: Any, step: Step) -> dict[str, int]:
+        if settings.published_length and not (step.is_first or settings.iterations_per_class):
+            epochs = cls.published_epochs(step) or settings.epochs
+            return {MAIN: epochs * per_epoch(settings, step)}
+        return super().schedule(settings, step)
+
+    @classmethod
+    def published_epochs(cls, step: Step) -> int | None:
+        """The length of a later step, where it is not the first step's."""
+        return None
+
+
+def per_pixel(batch: Batch, weight: float = 1.0) -> Tensor:
+    """`weight` over the batch's pixels. These methods count the ignored ones too."""
+    return batch.images.new_full((), weight / batch.labels.numel())

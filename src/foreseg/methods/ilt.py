@@ -1,0 +1,62 @@
+"""ILT: "Incremental Learning Techniques for Semantic Segmentation" (ICCV Workshops 2019).
+
+This is MiB's re-implementation of it, from which the figures in the usual tables come.
+"""
+
+from typing import Annotated
+
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from foreseg.batches import Batch
+from foreseg.enlarging import enlarged_losses
+from foreseg.losses.pixel import cross_entropy, distillation
+from foreseg.methods.compared import Compared, ComparedSettings, per_pixel
+from foreseg.methods.student import Student
+from foreseg.networks.deeplab import DeepLab
+from foreseg.settings import Scope
+
+
+class IltSettings(ComparedSettings):
+    kd_weight: Annotated[NonNegativeFloat, Scope.LATER] = 100.0
+    feature_weight: Annotated[NonNegativeFloat, Scope.LATER] = 100.0
+    """At 0, this is Learning without Forgetting."""
+
+
+class Ilt(Compared, Student):
+    """Holds the old classes' logits and the backbone's output to the teacher's."""
+
+    name = "ilt"
+    schema = IltSettings
+    needs = DeepLab
+    settings: IltSettings
+
+    @property
+    def splits_background(self) -> bool:
+        return False
+
+    def later_losses(self, batch: Batch) -> dict[str, Tensor]:
+        with self.step.hardware.autocast():
+            stages = self.network.encode(batch.images)
+            logits = self.network.read_out(stages).logits
+        teacher_stages = self.teacher.network.encode(batch.images)
+        losses = enlarged_losses(
+            _pixel_losses,
+            logits,
+            self.without_stale_background(batch.labels, batch),
+            self.teacher.network.read_out(teacher_stages).logits,
+            ce_factor=per_pixel(batch),
+            kd_factor=per_pixel(batch, self.settings.kd_weight),
+        )
+        drift = F.mse_loss(stages[-1].float(), teacher_stages[-1].float())
+        return losses | {"features": self.settings.feature_weight * drift}
+
+
+def _pixel_losses(
+    logits: Tensor, labels: Tensor, teacher_logits: Tensor, *, ce_factor: Tensor, kd_factor: Tensor
+) -> dict[str, Tensor]:
+    return {
+        "ce": ce_factor * cross_entropy(logits, labels),
+        "kd": kd_factor * distillation(logits, teacher_logits).sum(),
+    }

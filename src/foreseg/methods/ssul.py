@@ -1,0 +1,152 @@
+"""SSUL: "Semantic Segmentation with Unknown Label for Exemplar-based Class-Incremental Learning"
+(NeurIPS 2021). With a `memory`, it is SSUL-M."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor, nn
+
+from foreseg.batches import Batch, Batches, MapReader
+from foreseg.data.sample import BACKGROUND, IGNORE, Sample
+from foreseg.enlarging import best_class, enlarged_labels, enlarged_losses
+from foreseg.losses.pixel import mean_factor
+from foreseg.methods.base import Tensors
+from foreseg.methods.compared import Compared, ComparedSettings
+from foreseg.methods.looping import NORMS, modules_of
+from foreseg.networks.base import Frozen
+from foreseg.networks.heads import ManyHeads
+from foreseg.segments import saliency
+from foreseg.segments.visual import VisualSegments
+from foreseg.settings import Scope
+from foreseg.step import Step
+
+SEGMENTS = 32
+
+
+class SsulSettings(ComparedSettings):
+    ample_share: Annotated[Literal[0], Scope.LATER] = 0
+    freeze_norm: Annotated[Literal[True], Scope.LATER] = True
+    unknown: Literal["salient", "all"] = "salient"
+    """Which background pixels are labelled as the unknown class."""
+    saliency: Annotated[str | None, Scope.FOLDER] = None
+    """A folder with a saliency map for each training image. By default they are computed."""
+    min_probability: Annotated[float, Field(gt=0, lt=1), Scope.LATER] = 0.7
+    """The teacher's sigmoid from which an old class is filled in."""
+    warm_up: Annotated[float, Field(ge=0, le=1), Scope.LATER] = 0.0
+    """The share of a later step over which its rate rises from a thousandth."""
+
+
+class Ssul(Compared):
+    """Sigmoid heads on features that are fixed after the first step."""
+
+    name = "ssul"
+    schema = SsulSettings
+    network_type = needs = ManyHeads
+    network: ManyHeads
+    settings: SsulSettings
+
+    @classmethod
+    def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        values = super().own_defaults(preset, layout) | {"freeze_norm": True, "later_lr": 0.01}
+        if layout == "ade20k":
+            values |= {"unknown": "all", "later_lr": 0.05, "warm_up": 0.1}
+        if preset == "paper":
+            values |= {"epochs": 100} if layout == "ade20k" else {"epochs": 50, "batch_size": 32}
+        return values
+
+    @classmethod
+    def check(cls, settings: SsulSettings, step: Step) -> None:
+        if settings.saliency:
+            saliency.find_maps(Path(settings.saliency), step.samples)
+
+    def maps(self) -> dict[str, MapReader]:
+        settings, step = self.settings, self.step
+        if settings.unknown == "all":
+            return {}
+        given = (
+            saliency.find_maps(Path(settings.saliency), step.samples) if settings.saliency else {}
+        )
+        segments = VisualSegments(settings.image_size, SEGMENTS)
+        segments.compute([sample for sample in step.all_samples if sample.name not in given])
+
+        def read(sample: Sample) -> NDArray[np.uint8]:
+            if sample.name in given:
+                return saliency.read_map(given[sample.name])
+            return saliency.salient_segments(segments.read(sample))
+
+        return {"salient": read}
+
+    def begin_step(self, batches: Batches, state: Tensors) -> None:
+        network, step = self.network, self.step
+        if step.is_first:
+            for norm in modules_of(network.backbone, *NORMS):
+                norm.momentum = 0.01
+            return
+        self.teacher = Frozen(network, step.hardware)
+        if step.classes > step.old_classes:
+            network.add_head(step.classes - step.old_classes)
+        owners = [head for head in network.heads for _ in range(head.classifier.out_channels)]
+        network.requires_grad_(False)
+        for head in network.unknown, *(owners[index] for index in (BACKGROUND, *step.labelled)):
+            for conv in modules_of(head, nn.Conv2d):
+                conv.requires_grad_(True)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        unnamed = batch.labels == BACKGROUND
+        unknown = unnamed & (batch.maps["salient"] > 0) if batch.maps else unnamed
+        labels = batch.labels.masked_fill(unknown, self.step.classes)
+        if self.step.is_first:
+            with self.step.hardware.autocast():
+                logits = self.network(batch.images).logits
+        else:  # all but the heads is the teacher's, so it is run once
+            features, teacher_logits = self.teacher(batch.images)
+            with self.step.hardware.autocast():
+                logits = self.network.classify(self.network.head[1](features))
+            odds = self.settings.min_probability / (1 - self.settings.min_probability)
+            guesses = enlarged_labels(
+                sure_old_class, teacher_logits, labels.shape[1:], min_logit=math.log(odds)
+            )
+            labels = torch.where(unnamed & (guesses != BACKGROUND), guesses, labels)
+        return enlarged_losses(_pixel_losses, logits, labels, factor=mean_factor(labels != IGNORE))
+
+    def lr_factor(self, parameter: str) -> float:
+        if self.step.is_first:
+            return 0.1 if parameter.startswith("network.backbone.") else 1.0
+        is_background = parameter.startswith(f"network.heads.{BACKGROUND}.")
+        return 1e-4 if is_background else self.settings.classifier_lr_factor
+
+    def lr_share(self, progress: float) -> float:
+        rising = not self.step.is_first and progress < self.settings.warm_up
+        warmth = 0.001 + 0.999 * progress / self.settings.warm_up if rising else 1.0
+        return warmth * super().lr_share(progress)
+
+    def resting(self) -> Iterator[nn.Module]:
+        if self.norm_is_frozen:
+            yield from modules_of(self.network, *NORMS)
+
+    def networks(self) -> list[nn.Module]:
+        return [self.network if self.step.is_first else self.teacher.network]
+
+
+def sure_old_class(teacher_logits: Tensor, min_logit: float) -> Tensor:
+    """The teacher's top output where that is a class of at least `min_logit`, else background."""
+    best = best_class(teacher_logits)
+    is_sure = (teacher_logits.amax(1) >= min_logit) & (best < teacher_logits.shape[1] - 1)
+    return torch.where(is_sure, best, BACKGROUND)
+
+
+def sigmoid_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Against one-hot labels, summed over the outputs and the pixels that are not `IGNORE`."""
+    own = logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return ((F.softplus(logits).sum(1) - own) * (labels != IGNORE)).sum()
+
+
+def _pixel_losses(logits: Tensor, labels: Tensor, *, factor: Tensor) -> dict[str, Tensor]:
+    return {"bce": factor * sigmoid_cross_entropy(logits, labels)}
