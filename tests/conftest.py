@@ -47,3 +47,19 @@ def first_model(scenes, tmp_path_factory):
         return foreseg.train(scenes, out, classes=OLD, **tiny(method))
 
     return trained
+
+
+@pytest.fixture(scope="session")
+def replay(tmp_path_factory):
+    """Unlabelled images in a folder for each class of the scenes."""
+    import numpy as np
+    from PIL import Image
+
+    from foreseg.scenes import CLASSES, draw_scene
+
+    folder, rng = tmp_path_factory.mktemp("replay"), np.random.default_rng(7)
+    for name in CLASSES[1:]:
+        (folder / name.title()).mkdir()
+        for number in range(2):
+            Image.fromarray(draw_scene(rng)[0]).save(folder / name.title() / f"{number}.png")
+    return folder

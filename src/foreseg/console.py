@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -29,6 +30,16 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     """Print a message on standard error."""
     _messages.print(printable(message), soft_wrap=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the messages of the work in the block."""
+    was_quiet, _messages.quiet = _messages.quiet, True
+    try:
+        yield
+    finally:
+        _messages.quiet = was_quiet
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str = "") -> None:

@@ -8,7 +8,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,25 +60,30 @@ def unfinished(out: Path) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out of `folder`. The lock ends with the process, however that ends."""
-    lock = FileLock(folder / ".lock", blocking=False)
+def claimed(path: Path) -> Iterator[bool]:
+    """Whether this job got the lock `path`, which ends with its process, however that ends."""
+    lock = FileLock(path, blocking=False)
 
-    def acquire() -> None:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise ForesegError(
-                    f"Another run is working in {folder}. Wait for it, or choose another --out."
-                ) from None
+    def acquire() -> bool:
+        with writing(path.parent), suppress(Timeout):
+            lock.acquire()
+        return lock.is_locked
 
-    ranks.on_leader(acquire)
     try:
-        yield
+        yield ranks.on_leader(acquire)
     finally:
         lock.release()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`."""
+    with claimed(folder / ".lock") as is_mine:
+        if not is_mine:
+            raise ForesegError(
+                f"Another run is working in {folder}. Wait for it, or choose another --out."
+            )
+        yield
 
 
 @contextmanager

@@ -87,12 +87,10 @@ def find_classes(names: Names, split: Split) -> list[int]:
 
 
 def class_order(order: Names | None, split: Split) -> list[int]:
-    """Every foreground class once, from names, ids or the letter of a published VOC order."""
+    """Every foreground class once, from names or ids. By default, as the data has them."""
     foreground = range(1, len(split.classes))
     if order is None:
         return list(foreground)
-    if isinstance(order, str) and split.layout == "voc":
-        order = VOC_ORDERS.get(order.lower(), order)
     by_id = {str(i): split.classes[i] for i in foreground if str(i) not in split.classes}
     indices = find_classes([by_id.get(name, name) for name in listed(order)], split)
     if missing := [split.classes[index] for index in foreground if index not in indices]:

@@ -24,8 +24,8 @@ from foreseg.methods.ssul import Ssul
 
 _OURS = ClosedForm, PrelearnStats, Prelearn, Baseline, Finetune, Joint
 _COMPARED = Ilt, Mib, Plop, Sdr, Ssul, Rcil, Alife, Recall
-_BUILT_IN: dict[str, type[Method]] = {method.name: method for method in (*_OURS, *_COMPARED)}
-METHODS = dict(_BUILT_IN)
+BUILT_IN: dict[str, type[Method]] = {method.name: method for method in (*_OURS, *_COMPARED)}
+METHODS = dict(BUILT_IN)
 """By name: the built-in methods, and those of the user that have been asked for."""
 
 
@@ -36,7 +36,7 @@ def find_method(method: str | Path | type[Method]) -> type[Method]:
     if not (inspect.isclass(method) and issubclass(method, Method)):
         return look_up("method", method, METHODS)
     name = vars(method).get("name")
-    if not isinstance(name, str) or _BUILT_IN.get(name, method) is not method:
+    if not isinstance(name, str) or BUILT_IN.get(name, method) is not method:
         raise ForesegError(
             f'Give {method.__name__} a name that no built-in method has: name = "my-method".'
         )

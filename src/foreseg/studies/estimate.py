@@ -1,0 +1,133 @@
+"""A dry run: the work that a study has left, and its time, from a rehearsal on this hardware."""
+
+import statistics
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foreseg.batches import per_epoch
+from foreseg.console import say, show_table, silenced, track
+from foreseg.hardware import Hardware
+from foreseg.inference import Predictor
+from foreseg.lesson import Lesson
+from foreseg.loop import MAIN
+from foreseg.methods.looping import LoopMethod
+from foreseg.model import Model
+from foreseg.scenario import Scenario
+from foreseg.step import Step
+from foreseg.studies.folder import Study
+from foreseg.studies.plan import Run
+
+CPU_PIXELS = 2**19
+"""A CPU rehearses on a batch of about this size at most, and the time is scaled up."""
+FIRST, LATER, IMAGE = "first-step iterations", "later iterations", "images to score or encode"
+_UNITS = FIRST, LATER, IMAGE
+
+
+def dry_run(
+    study: Study, runs: Sequence[Run], outlines: Mapping[Scenario, Sequence[Step]]
+) -> list[dict[str, Any]]:
+    """Print and return, for each method and setup, the steps left to train and their seconds."""
+    work: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    counted: set[Path] = set()
+    for run in runs:
+        tally = work[run.entrant.label, run.setup]
+        for folder, step in zip(run.folders(), outlines[run.taught], strict=True):
+            if folder not in counted and not (study.folder / folder).exists():
+                tally.update(_work(run, step, study))
+            counted.add(folder)
+    steps = sum(tally["steps"] for tally in work.values())
+    say(f"{len(runs)} runs have {steps} steps left to train. Timing each method briefly.")
+
+    examples = {run.entrant.label: run for run in runs if work[run.entrant.label, run.setup]}
+    rates = {label: _rehearse(examples[label], study) for label in track(examples, "Rehearsing")}
+    rows: list[dict[str, Any]] = []
+    for (label, setup), tally in work.items():
+        seconds = sum(tally[unit] * rates[label][unit] for unit in _UNITS if tally[unit])
+        left = {"steps": tally["steps"], "iterations": tally[FIRST] + tally[LATER]}
+        rows.append({"method": label, "setup": setup, **left, "seconds": round(seconds, 1)})
+    total = {name: sum(row[name] for row in rows) for name in ("steps", "iterations", "seconds")}
+    last: dict[str, Any] = {"method": "in all", "setup": "", **total}
+    cells = [
+        [r["method"], r["setup"], f"{r['steps']:,}", f"{r['iterations']:,}", _clock(r["seconds"])]
+        for r in [*rows, last]
+    ]
+    title = f"Left to do on {Hardware.choose(study.device).device}; a shared step counts once"
+    show_table(["method", "setup", "steps", "iterations", "about"], cells, title)
+    return rows
+
+
+def _work(run: Run, step: Step, study: Study) -> dict[str, int]:
+    method, settings = run.entrant.method, run.entrant.settings
+    is_last = step.classes == len(run.protocol.train.classes)
+    scorings = int(is_last or study.scored != "last")
+    work = {"steps": 1, IMAGE: len(step.samples)}
+    if issubclass(method, LoopMethod):
+        stages = method.schedule(settings, step)
+        work |= {IMAGE: 0, FIRST if step.is_first else LATER: sum(stages.values())}
+        if study.scored == "epoch" and not step.is_first:
+            scorings += 1 + stages[MAIN] // per_epoch(settings, step)  # type: ignore[arg-type]
+    return work | {IMAGE: work[IMAGE] + scorings * len(run.protocol.tests_on(step.names))}
+
+
+def _rehearse(run: Run, study: Study) -> dict[str, float]:
+    """The seconds that each unit of work takes, with random weights and one batch of images."""
+    hardware = Hardware.choose(study.device, run.entrant.settings.precision)
+    values = run.entrant.settings.model_dump()
+    batch = size = values.get("batch_size", 1)
+    if "crop" in values and not hardware.is_gpu:
+        size = min(batch, max(2, CPU_PIXELS // values["crop"] ** 2))
+    epochs = 12 if hardware.is_gpu else 3
+    brief = {"weights": "random", "memory": 0, "batch_size": size, "epochs": epochs, "lr": 1e-6}
+    brief |= dict.fromkeys(["iterations", "iterations_per_class", "published_length"])
+    settings = run.entrant.settings.model_copy(update={k: brief[k] for k in brief if k in values})
+    rates: dict[str, float] = {}
+    model = None
+    with tempfile.TemporaryDirectory() as folder, silenced():
+        for step, unit in enumerate([FIRST, LATER][: len(run.taught.steps)]):
+            view = run.protocol.trains_on(run.taught, step)
+            few = replace(view, samples=view.samples[:size])
+            watch, labelled = _Stopwatch(hardware), run.taught.steps[step]
+            lesson = Lesson(run.entrant.method, "", settings, few, labelled, model, examine=watch)
+            model = Model(lesson.teach(Path(folder, str(step)), study.device), study.device)
+            rates[unit] = watch.lap * batch / size
+        assert model
+        predictor = Predictor(model.read_network(), hardware)
+        samples = run.protocol.tests_on(run.protocol.test.classes)[: 64 if hardware.is_gpu else 4]
+        watch = _Stopwatch(hardware)
+        for _ in range(2):  # the first pass warms up
+            watch()
+            list(predictor.map(samples, lambda s: s.read_image(), lambda s, _: s.read_mask()))
+        watch()
+    return rates | {IMAGE: watch.lap / max(1, len(samples))}
+
+
+class _Stopwatch:
+    """Takes the place of the scoring between epochs, which here are one iteration long."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.times: list[float] = []
+
+    def __call__(self, network: object = None) -> dict[str, float]:
+        if self.hardware.is_gpu:
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+        return {}
+
+    @property
+    def lap(self) -> float:
+        laps = [end - start for start, end in pairwise(self.times[1:])]
+        return statistics.median(laps or [0])
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

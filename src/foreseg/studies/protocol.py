@@ -1,0 +1,66 @@
+"""What a study trains on and is scored on. Results compare only within one protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from foreseg import ranks
+from foreseg.console import track
+from foreseg.data import Data, Mask, Sample, Split, hold_out, open_split
+from foreseg.inference import Predictor
+from foreseg.metrics import Confusion, count_pixels
+from foreseg.scenario import Scenario, class_ids, contents, holding, relabel
+from foreseg.scoring import centre_crops
+
+HOLD_OUT = 0.2
+TEST_CROP = 512
+
+
+@dataclass(frozen=True)
+class Protocol:
+    train: Split
+    test: Split
+    holdout: bool
+    disjoint: bool
+
+    @classmethod
+    def open(cls, data: Data, *, holdout: bool = False, disjoint: bool = False) -> "Protocol":
+        train = open_split(data, "train")
+        if not holdout:
+            return cls(train, open_split(data, "val"), holdout, disjoint)
+        kept, held = (replace(train, samples=tuple(s)) for s in hold_out(train.samples, HOLD_OUT))
+        return cls(kept, held, holdout, disjoint)
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What each result keeps of it."""
+        return {
+            "data": contents(self.train.samples + self.test.samples),
+            "layout": self.train.layout,
+            "train_images": len(self.train.samples),
+            "test_images": len(self.test.samples),
+            "split": "20% hold-out of train" if self.holdout else "val",
+            "view": f"centre crop of {TEST_CROP} px",
+            "background": "scored where the data has any",
+            "mode": "disjoint" if self.disjoint else "overlapped",
+        }
+
+    def trains_on(self, scenario: Scenario, step: int) -> Split:
+        return replace(self.train, samples=scenario.trains_on(step, self.train.samples))
+
+    def tests_on(self, classes: Sequence[str]) -> tuple[Sample, ...]:
+        """The test images with any of a model's `classes`. Those still to come are background."""
+        labelled = relabel(self.test, class_ids(self.test, classes))
+        return centre_crops(holding(range(1, len(classes)), labelled), TEST_CROP)
+
+    def confusion(self, predictor: Predictor, classes: Sequence[str]) -> Confusion:
+        def compare(sample: Sample, prediction: Mask) -> Confusion:
+            return count_pixels(sample.read_mask(), prediction, len(classes))
+
+        samples = self.tests_on(classes)
+        predicted = predictor.map(samples, lambda s: s.read_image(), compare)
+        counts = track(predicted, "Scoring", len(samples) // ranks.count())
+        return np.sum(ranks.gather(sum(counts, np.zeros((len(classes),) * 2, np.int64))), axis=0)
