@@ -43,3 +43,11 @@ def eval(
 ) -> None:
     """Score a model on whole validation images: IoU per class, and old, new and all means."""
     foreseg.eval(model, data, split=split, classes=classes, json=json, device=device)
+
+
+@app.command()
+def export(
+    model: ModelFolder, onnx: Annotated[Path, Option(help="The ONNX file to write.")]
+) -> None:
+    """Write a model as one ONNX file, checked against PyTorch."""
+    foreseg.export(model, onnx)

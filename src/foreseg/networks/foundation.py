@@ -84,7 +84,7 @@ class Foundation(Network):
                 block.attn.fused_attn = False
 
     def input_size(self, height: int, width: int) -> Size:
-        rows, columns = scaled((height, width), math.sqrt(self.patches / (height * width)))
+        rows, columns = scaled((height, width), torch.sym_sqrt(self.patches / (height * width)))
         return min(rows, self.patches) * self.patch, min(columns, self.patches) * self.patch
 
 

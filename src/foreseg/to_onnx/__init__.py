@@ -1,0 +1,1 @@
+"""A model as one ONNX file. Only this package needs the `onnx` extra."""
