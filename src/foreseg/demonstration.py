@@ -1,4 +1,4 @@
-"""`demo`: a whole continual run on generated scenes, ending in a page."""
+"""`demo`: a whole continual run on generated scenes, ending in a report."""
 
 from pathlib import Path
 from typing import Any
@@ -6,11 +6,9 @@ from typing import Any
 from foreseg import ranks
 from foreseg.benchmarking import benchmark
 from foreseg.console import say
-from foreseg.data import open_split
-from foreseg.metrics import percent
-from foreseg.model import load
-from foreseg.pages import write_page
-from foreseg.pictures import overlay, palette
+from foreseg.reporting import IMAGES
+from foreseg.reports.page import Page
+from foreseg.reports.sources import read_study
 from foreseg.scenes import CLASSES, SIDE, write_scenes
 
 METHODS = {
@@ -21,6 +19,7 @@ METHODS = {
 FIRST_CLASSES = 3
 SETTINGS: dict[str, Any] = {
     "preset": "cpu",
+    "scored": "epoch",
     "backbone": "test_resnet",
     "weights": "random",
     "output_stride": 8,
@@ -45,26 +44,15 @@ def demo(out: str | Path = "demo", *, device: str | None = None, **settings: Any
     scenes, study, page = folder / "scenes", folder / "study", folder / "index.html"
     write_scenes(scenes, train=240, val=60)
     setup = f"{FIRST_CLASSES}-{len(CLASSES) - 1 - FIRST_CLASSES}"
-    results = benchmark(
+    benchmark(
         scenes, study, setup=setup, method=list(METHODS), device=device, **SETTINGS | settings
     )
-    models = [load(study / result["model"], device) for result in results]
-    samples = sorted(open_split(scenes, "val").samples, key=lambda sample: -len(sample.present))
-    rows = []
-    for sample in samples[:6]:
-        image = sample.read_image()
-        masks = [sample.read_mask(), *(model.predict(image) for model in models)]
-        grey = image.min(2, keepdims=True).repeat(3, 2)
-        rows.append([image, *(overlay(grey, mask) for mask in masks)])
-    values = {
-        "methods": METHODS,
-        "results": results,
-        "colours": dict(zip(CLASSES[1:], palette(len(CLASSES))[1:].tolist(), strict=True)),
-        "old": CLASSES[1 : 1 + FIRST_CLASSES],
-        "new": CLASSES[1 + FIRST_CLASSES :],
-        "rows": rows,
-        "percent": percent,
-    }
-    ranks.on_leader(lambda: write_page(page, "demo.html", **values))
+    old, new = CLASSES[1 : 1 + FIRST_CLASSES], CLASSES[1 + FIRST_CLASSES :]
+
+    def write() -> None:
+        report = Page(read_study([study], scenes, with_images=True), None, IMAGES, device)
+        report.write(page, "demo.html", methods=METHODS, old=old, new=new)
+
+    ranks.on_leader(write)
     say(f"Open {page} to see the scores and pictures.")
     return page

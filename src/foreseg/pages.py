@@ -14,9 +14,13 @@ from foreseg.files import write_file
 def _data_uri(picture: Picture, longest_side: int = 640) -> str:
     image = Image.fromarray(picture)
     image.thumbnail((longest_side, longest_side))
+    return _encoded(image, "jpeg", quality=85, subsampling=0)
+
+
+def _encoded(image: Image.Image, kind: str, **options: object) -> str:
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=85, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    image.save(file, kind, **options)
+    return f"data:image/{kind};base64," + base64.b64encode(file.getvalue()).decode()
 
 
 _templates = Environment(
@@ -27,9 +31,13 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters["picture"] = _data_uri
+_templates.filters["exact_picture"] = lambda picture: _encoded(Image.fromarray(picture), "png")
 
 
 def write_page(path: Path, template_name: str, /, **values: object) -> None:
-    """Fill a template that extends `base.html`. Its `picture` filter embeds a `Picture`."""
+    """Fill a template that extends `base.html`.
+
+    Its `picture` filter embeds a `Picture`, and `exact_picture` one whose every pixel counts.
+    """
     page = _templates.get_template(template_name).render(values)
     write_file(path, page.encode(errors="backslashreplace"))  # a file name need not be Unicode

@@ -70,6 +70,15 @@ def merge(sums: Tensor) -> Hierarchy:
     return Hierarchy(members > 0, confidence)
 
 
+def cut(hierarchy: Hierarchy, count: int) -> Tensor:
+    """(batch, n): the node that holds each cluster once only `count` segments are left."""
+    _, nodes, n = hierarchy.members.shape
+    merges = hierarchy.members[:, n:].any(-1).sum(1, keepdim=True)  # fewer with empty clusters
+    node = torch.arange(nodes, device=merges.device)
+    made = node < n + (merges + 1 - count).clamp(min=0)
+    return (hierarchy.members * (made * node)[..., None]).amax(1)
+
+
 def select(hierarchy: Hierarchy, threshold: float) -> Tensor:
     """Keep the nodes above `threshold`, and of two that overlap the more confident one.
 
