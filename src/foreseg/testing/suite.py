@@ -62,7 +62,7 @@ class MethodSuite:
     settings: ClassVar[Values] = {}
     """Any that it needs besides the tiny ones. To compute them, override the fixture `values`."""
     same_on_two_ranks: ClassVar[bool] = False
-    """Whether it has no batch statistics and no randomness of its own, once its norms are frozen."""
+    """Whether, with its norms frozen, it has no batch statistics and no randomness of its own."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -188,7 +188,7 @@ class MethodSuite:
         for module in learner.train(), *learner.networks():
             meta.place(module)
         canvases = next(batches.training(range(1))).to(meta.device)
-        sum(learner(batches.crop(canvases)).values()).backward()
+        torch.stack(list(learner(batches.crop(canvases)).values())).sum().backward()
         assert all(p.grad.is_meta for p in learner.parameters() if p.requires_grad)
 
     def test_two_ranks_agree(self, values: Values, first: Path, tmp_path: Path) -> None:
