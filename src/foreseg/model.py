@@ -1,85 +1,45 @@
 """A trained model, and the folder that holds it. See docs/model-folder.md for the format."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+import numpy as np
 from torch import Tensor
 
-from foreseg.configuration import look_up, resolve
-from foreseg.data import as_picture, read_image
-from foreseg.data.sample import Mask, Picture
+from foreseg.card import CARD, card
+from foreseg.configuration import resolve
+from foreseg.description import FORMAT_VERSION, Description, ScoreRecord, StepRecord
 from foreseg.errors import ForesegError
 from foreseg.files import write_file
 from foreseg.hardware import Hardware
-from foreseg.inference import Predictor
+from foreseg.hub import DESCRIPTION, Source
+from foreseg.inference import Prediction, Predictor
+from foreseg.inputs import Images, is_batch, is_one, picture_of, unpack
 from foreseg.methods import METHODS
 from foreseg.networks.base import Network
-from foreseg.networks.kinds import network_types
 from foreseg.tensor_files import load_tensors, save_tensors
+from foreseg.tiling import View
 
-FORMAT_VERSION = 1
-DESCRIPTION = "model.json"
-
-
-class StepRecord(BaseModel):
-    """One step in a model's lineage."""
-
-    method: str
-    added: list[str]
-    images: int
-    seconds: float
-    device: str
-    ranks: PositiveInt
-    synchronised_norm: bool
-    recipe: dict[str, Any]
-    """The settings, classes, data and parent that decided the step."""
-
-
-class Description(BaseModel):
-    """What `model.json` holds."""
-
-    format_version: int = FORMAT_VERSION
-    classes: list[str] = Field(min_length=2)
-    network: str
-    method: str
-    preset: str
-    settings: dict[str, Any]
-    lineage: list[StepRecord] = Field(min_length=1)
-
-    @classmethod
-    def read(cls, folder: Path) -> "Description":
-        path = folder / DESCRIPTION
-        if not path.is_file():
-            found = f"it has no {DESCRIPTION}" if folder.exists() else "it does not exist"
-            raise ForesegError(f"{folder} is not a model folder: {found}.")
-        try:
-            values = json.loads(path.read_bytes())
-            if (version := values["format_version"]) > FORMAT_VERSION:
-                raise ForesegError(
-                    f"{folder} has format version {version}, and this foreseg reads up to "
-                    f"{FORMAT_VERSION}. Upgrade foreseg."
-                )
-            return cls.model_validate(values)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise ForesegError(f"{path} is damaged: {fault['loc']}: {fault['msg']}.") from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise ForesegError(f"{path} is damaged: {error!r}.") from error
-
-    @property
-    def network_type(self) -> type[Network]:
-        return look_up("network", self.network, network_types())
+__all__ = [
+    "DESCRIPTION",
+    "FORMAT_VERSION",
+    "Description",
+    "Model",
+    "ScoreRecord",
+    "StepRecord",
+    "load",
+    "opened",
+    "write_model",
+]
 
 
 class Model:
-    """A model folder, opened. `foreseg.load` makes one."""
+    """A model folder, or a model on the Hugging Face Hub, opened. `foreseg.load` makes one."""
 
     def __init__(self, folder: str | Path, device: str | None = None) -> None:
-        self.folder = Path(folder)
+        self.source = Source.find(folder)
+        self.folder = self.source.folder
         self.description = Description.read(self.folder)
         saved, schema = self.description.settings, self.description.network_type.schema
         try:
@@ -96,10 +56,34 @@ class Model:
         """The class names in id order. Id 0 is the background."""
         return list(self.description.classes)
 
-    def predict(self, image: str | Path | Picture | Image.Image) -> Mask:
-        """The class id of each pixel of a file, an RGB array or a Pillow image."""
-        picture = read_image(Path(image)) if isinstance(image, str | Path) else as_picture(image)
-        return self.predictor.predict(picture)
+    def predict(
+        self,
+        images: Images,
+        *,
+        confidence: bool = False,
+        tile: int | str | None = None,
+        scale: float = 1.0,
+    ) -> Any:
+        """The class id of each pixel of a file, an RGB array or tensor, or a Pillow image.
+
+        A list of these or a folder gives a list of masks, and a batch an array of them. With
+        `confidence` it returns a pair: that, and in the same form each pixel's probability.
+        `tile` and `scale` are as in `foreseg.predict`.
+        """
+        view = View.of(tile, scale)
+
+        def arrays(_: object, found: Prediction) -> list[np.ndarray]:
+            if found.confidence is None:
+                return [found.mask]
+            return [found.mask, found.confidence / np.float32(255)]
+
+        results: list[Any]
+        if is_one(images):
+            results = arrays(images, self.predictor.one(picture_of(images), view, confidence))
+        else:
+            each = self.predictor.each(unpack(images), picture_of, arrays, view, confidence)
+            results = list(map(np.stack if is_batch(images) else list, zip(*each, strict=True)))
+        return tuple(results) if confidence else results[0]
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -107,7 +91,7 @@ class Model:
 
     def read(self, part: str) -> dict[str, Tensor]:
         """The "weights", the method's "state" or the "memory"."""
-        path = self.folder / f"{part}.safetensors"
+        path = self.source.file(f"{part}.safetensors")
         return load_tensors(path, "Restore the model folder from a copy.")
 
     def read_network(self) -> Network:
@@ -122,10 +106,14 @@ class Model:
 
 
 def load(model: str | Path, device: str | None = None) -> Model:
-    """Open a model folder to predict with. No code from it is run."""
+    """Open a model folder, or a Hub name such as "owner/name". No code from it is run."""
     loaded = Model(model, device)
     _ = loaded.predictor  # damaged weights should show now, not at the first image
     return loaded
+
+
+def opened(model: str | Path | Model, device: str | None) -> Model:
+    return model if isinstance(model, Model) else Model(model, device)
 
 
 def write_model(
@@ -133,4 +121,7 @@ def write_model(
 ) -> None:
     for part, tensors in parts.items():
         save_tensors(folder / f"{part}.safetensors", tensors)
+    images = sum(name.endswith(".image") for name in parts.get("memory", ()))
+    description = description.model_copy(update={"stored_images": images})
+    write_file(folder / CARD, card(description).encode(), durable=True)
     write_file(folder / DESCRIPTION, description.model_dump_json(indent=2).encode(), durable=True)

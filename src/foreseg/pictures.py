@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +24,20 @@ def palette(count: int) -> NDArray[np.uint8]:
 
 def overlay(image: Picture, mask: Mask) -> Picture:
     """`image` with each class tinted and outlined in its colour, and ignored pixels hatched."""
-    colours = palette(max(int(mask.max()), BACKGROUND) + 1)[mask.clip(BACKGROUND)]
+    drawn = np.empty_like(image)
+    count = 8 * max(1, 2**17 // mask.shape[1])  # whole periods of the hatching
+    for top in range(0, len(mask), count):
+        start, end = max(0, top - 8), top + count  # an outline needs the rows around
+        band = _overlay(image[start : end + 1], mask[start : end + 1])
+        drawn[top:end] = band[top - start : end - start]
+    return drawn
+
+
+def _overlay(image: Picture, mask: Mask) -> Picture:
+    colours = palette(max(int(mask.max()), BACKGROUND) + 1).take(mask.clip(BACKGROUND), 0)
     rows, columns = np.ogrid[: mask.shape[0], : mask.shape[1]]
-    colours[(mask == IGNORE) & ((rows + columns) % 8 < 4)] = 255
+    if (ignored := mask == IGNORE).any():
+        colours[ignored & ((rows + columns) % 8 < 4)] = 255
     around = np.pad(mask, 1, mode="edge")
     neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
     outline = (mask > BACKGROUND) & np.logical_or.reduce([mask != other for other in neighbours])
@@ -43,6 +55,10 @@ def encode_mask(mask: Mask, class_count: int) -> bytes:
         image.putpalette(palette(255).tobytes() + b"\xff\xff\xff")
     else:
         image = Image.fromarray(mask.astype(np.uint16))
+    return encode(image, "PNG")
+
+
+def encode(image: Image.Image, kind: str, **options: Any) -> bytes:
     file = io.BytesIO()
-    image.save(file, "PNG")
+    image.save(file, kind, **options)
     return file.getvalue()

@@ -1,72 +1,186 @@
-"""`predict`: masks for image files."""
+"""`predict`: masks, overlays and confidence maps for images."""
 
-import io
+import math
+import os
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from foreseg import ranks
 from foreseg.console import say, track
-from foreseg.data import class_key, find_images, read_image
-from foreseg.data.sample import Mask
+from foreseg.data import as_picture, class_key, find_images
+from foreseg.data.disk import read_bytes
+from foreseg.data.images import open_image
+from foreseg.data.sample import Mask, Picture
 from foreseg.errors import ForesegError
 from foreseg.files import write_file
-from foreseg.model import Model
-from foreseg.pictures import encode_mask, overlay
+from foreseg.inference import AS_TRAINED, Prediction, my_groups
+from foreseg.inputs import Images, find_photos, picture_of, unpack
+from foreseg.legends import with_legend
+from foreseg.model import Model, opened
+from foreseg.pictures import encode, encode_mask, overlay
+from foreseg.resizing import resize_image, resize_map, within
+from foreseg.tiling import Plan, View
+
+LONGEST_OVERLAY = 60_000
+"""A JPEG's sides end at 65,500 pixels, and the legend needs some."""
 
 
 def predict(
     model: str | Path | Model,
-    images: str | Path,
-    out: str | Path,
+    images: Images,
+    out: str | Path | None = None,
     *,
     overlays: bool = False,
+    confidence: bool = False,
+    tile: int | str | None = None,
+    scale: float = 1.0,
     device: str | None = None,
-) -> list[Path]:
-    """Write `out/<stem>.png`, the class ids at the image's own size, for a file or a folder.
+) -> Any:
+    """Write `out/<stem>.png`, the class ids at the image's own size, and return these paths.
 
-    Subfolders of `images` are mirrored in `out`. With `overlays`, `out/overlays/<stem>.jpg` shows
-    the classes in colour on the image. Returns the masks' paths.
+    `images` is a file, a folder, whose subfolders are mirrored in `out`, or arrays, which are
+    numbered. `overlays` adds `out/overlays/<stem>.jpg`, and `confidence` adds
+    `out/confidence/<stem>.png`. Without `out`, it returns what `Model.predict` does.
+
+    An image is seen as one scene, as a training image was. For a mosaic or a panorama, `tile` is
+    the size of one scene in it, such as 512 or "480x360". `scale` enlarges what the network sees.
+
+    Images that cannot be read are named in a `ForesegError`, once all others are written.
     """
-    loaded = model if isinstance(model, Model) else Model(model, device)
-    folder = Path(out)
-    targets = ranks.on_leader(lambda: _targets(Path(images), folder))
-
-    def save(source: Path, mask: Mask) -> None:
-        write_file(folder / targets[source], encode_mask(mask, len(loaded.classes)))
+    view, loaded = View.of(tile, scale), opened(model, device)
+    if out is None:
         if overlays:
-            content = io.BytesIO()
-            Image.fromarray(overlay(read_image(source), mask)).save(content, "JPEG", quality=90)
-            write_file(
-                folder / "overlays" / targets[source].with_suffix(".jpg"), content.getvalue()
-            )
+            raise ForesegError("Overlays are files. Give `out`, the folder to write them to.")
+        return loaded.predict(images, confidence=confidence, tile=tile, scale=scale)
+    jobs = _jobs(images, Path(out), overlays, confidence)
+    run, mine = _Run(loaded, view), my_groups(jobs)
+    saved = loaded.predictor.each(mine, run.read, run.save, view, confidence)
+    written = sum(ranks.gather(sum(1 for _ in track(saved, "Predicting", len(mine)))))
+    say(f"Wrote {written} masks to {out}.")
+    if vast := sorted(name for theirs in ranks.gather(run.vast) for name in theirs):
+        say(
+            f"Each image was seen as one scene, which shrinks {vast[0]} a lot. If it is a mosaic "
+            "or a panorama, give the size of one scene in it, such as --tile 1024x768."
+        )
+    if faults := sorted(fault for theirs in ranks.gather(run.faults) for fault in theirs):
+        raise ForesegError(
+            "\n".join([f"{len(faults)} of {len(jobs)} images have no mask:", *faults])
+        )
+    return [job.mask for job in jobs]
 
-    saved = loaded.predictor.map(list(targets), read_image, save)
-    written = sum(1 for _ in track(saved, "Predicting", len(targets) // ranks.count()))
-    say(f"Wrote {sum(ranks.gather(written))} masks to {folder}.")
-    return [folder / target for target in targets.values()]
+
+class _Job(NamedTuple):
+    """One image, and the files that it becomes."""
+
+    name: str
+    image: Any
+    mask: Path
+    overlay: Path | None
+    confidence: Path | None
 
 
-def _targets(images: Path, out: Path) -> dict[Path, Path]:
-    """Each image's mask, relative to `out`. No two are the same, and none replaces an input."""
-    root = images if images.is_dir() else images.parent
-    sources = find_images(images)
-    if out.resolve() != root.resolve() and out.resolve().is_relative_to(root.resolve()):
-        sources = [
-            s for s in sources if s == images or not s.resolve().is_relative_to(out.resolve())
+class _Run:
+    """Reads and saves on many threads, and keeps what must be said at the end."""
+
+    def __init__(self, model: Model, view: View) -> None:
+        self.classes, self.predictor, self.view = model.classes, model.predictor, view
+        self.faults: list[str] = []
+        self.vast: list[str] = []
+
+    def read(self, job: _Job) -> Picture | None:
+        try:
+            if isinstance(job.image, Path):
+                with (
+                    open_image(read_bytes(job.image), job.name) as file,
+                    self.predictor.room.taken(file.size),
+                ):
+                    picture = as_picture(file, job.name)
+            else:
+                picture = as_picture(job.image, job.name)
+        except ForesegError as error:
+            self.faults.append(str(error))
+            return None
+        if self.view == AS_TRAINED and _is_vast(self.predictor.plan(picture.shape[:2])):
+            self.vast.append(job.name)
+        return picture
+
+    def save(self, job: _Job, found: Prediction) -> None:
+        write_file(job.mask, encode_mask(found.mask, len(self.classes)))
+        if job.confidence and found.confidence is not None:
+            levels = Image.fromarray(found.confidence)
+            write_file(job.confidence, encode(levels, "PNG", compress_level=1))
+        if job.overlay:
+            write_file(job.overlay, encode(self._drawn(job, found.mask), "JPEG", quality=90))
+
+    def _drawn(self, job: _Job, mask: Mask) -> Image.Image:
+        size = within(mask.shape, LONGEST_OVERLAY)
+        mask = resize_map(mask, size)
+        tinted = overlay(resize_image(picture_of(job.image), size), mask)
+        return with_legend(tinted, mask, self.classes)
+
+
+def _is_vast(plan: Plan) -> bool:
+    """Whether an image is larger or longer than most photos, and loses much of its detail."""
+    pixels = math.prod(plan.size)
+    is_unusual = pixels > 30e6 or max(plan.size) > 3 * min(plan.size)
+    return is_unusual and pixels > 16 * math.prod(plan.seen)
+
+
+def _jobs(images: Images, out: Path, overlays: bool, confidence: bool) -> list[_Job]:
+    """No two files of these jobs are the same, and none replaces an input."""
+
+    def job(name: str, image: Any, place: Path) -> _Job:
+        return _Job(
+            name,
+            image,
+            out / place.with_suffix(".png"),
+            out / "overlays" / place.with_suffix(".jpg") if overlays else None,
+            out / "confidence" / place.with_suffix(".png") if confidence else None,
+        )
+
+    if isinstance(images, str | Path):
+        files = ranks.on_leader(lambda: _files(Path(images), out))
+        jobs = [job(str(file), file, place) for file, place in files.items()]
+    else:
+        jobs = [
+            job(str(image), Path(image), Path(Path(image).name))
+            if isinstance(image, str | Path)
+            else job(f"Image {number}", image, Path(f"{number:04}"))
+            for number, image in enumerate(unpack(images))
         ]
-    if not sources:
+    ranks.on_leader(lambda: _check_outputs(jobs))
+    return jobs
+
+
+def _files(images: Path, out: Path) -> Mapping[Path, Path]:
+    """Each image, and its path relative to `images`. An earlier run's results are left out."""
+    if not images.is_dir():
+        return {file: Path(file.name) for file in find_images(images)}
+    files, target = find_photos(images), out.resolve()
+    if target != images.resolve() and target.is_relative_to(images.resolve()):
+        files = [file for file in files if not file.resolve().is_relative_to(target)]
+    if not files:
         raise ForesegError(f"There is no image in {images}.")
-    targets = {source: source.relative_to(root).with_suffix(".png") for source in sources}
-    inputs = {source.resolve() for source in sources}
+    return {file: file.relative_to(images) for file in files}
+
+
+def _check_outputs(jobs: Sequence[_Job]) -> None:
+    inputs = {_key(job.image) for job in jobs if isinstance(job.image, Path)}
     sharing = defaultdict(list)
-    for source, target in targets.items():
-        sharing[class_key(str(target))].append(str(source))  # some disks ignore case
-        if (out / target).resolve() in inputs:
-            raise ForesegError(
-                f"A mask would replace the image {out / target}. Choose another --out."
-            )
-    if clashes := [" and ".join(names) for names in sharing.values() if len(names) > 1]:
-        raise ForesegError("These images would share a mask. Rename one:\n" + "\n".join(clashes))
-    return targets
+    for job in jobs:
+        for path in filter(None, (job.mask, job.overlay, job.confidence)):
+            if (key := _key(path)) in inputs:
+                raise ForesegError(
+                    f"A result would replace the image {path}. Choose another --out."
+                )
+            sharing[key].append(job.name)
+    if clashes := dict.fromkeys(" and ".join(names) for names in sharing.values() if names[1:]):
+        raise ForesegError("These images would share a file. Rename one:\n" + "\n".join(clashes))
+
+
+def _key(path: Path) -> str:
+    return class_key(os.path.realpath(path))  # some disks ignore case

@@ -14,10 +14,14 @@ from foreseg.data import Data, open_split
 from foreseg.data.sample import BACKGROUND, Mask, Sample, Split
 from foreseg.errors import ForesegError
 from foreseg.files import write_file
+from foreseg.inference import AS_TRAINED
 from foreseg.metrics import Confusion, Scores, count_pixels
-from foreseg.model import Model
+from foreseg.model import Description, Model, ScoreRecord, opened
 from foreseg.resizing import resize_image, resize_map, scaled
 from foreseg.scenario import Names, class_ids, listed, relabel
+from foreseg.tiling import View
+
+WHOLE = "whole images"
 
 
 def eval(
@@ -26,23 +30,34 @@ def eval(
     *,
     split: Literal["val", "train", "all"] = "val",
     classes: Names | None = None,
+    tile: int | str | None = None,
+    scale: float = 1.0,
     json: str | Path | None = None,
     device: str | None = None,
 ) -> Scores:
     """Score `model` on the whole images of a `split` of `data`.
 
-    `classes` names the classes of data that does not name them itself.
+    `classes` names the classes of data that does not name them itself. `tile` and `scale` are as in
+    `predict`, so that their effect can be measured.
     """
-    loaded = model if isinstance(model, Model) else Model(model, device)
+    view, loaded = View.of(tile, scale), opened(model, device)
     images = open_split(data, split, names=listed(classes) or None)
-    scores = score(loaded, images, "whole images")
+    protocol = WHOLE + f", in tiles of {tile}" * bool(tile) + f", at scale {scale:g}" * (scale != 1)
+    scores = score(loaded, images, protocol, view)
     if json is not None:
         ranks.on_leader(lambda: write_file(Path(json), dumps(scores.as_json(), indent=2).encode()))
     scores.show()
     return scores
 
 
-def score(model: Model, split: Split, protocol: str) -> Scores:
+def with_scores(model: Model, data: Data) -> Description:
+    """The model's description, with its scores on the `val` split of `data`."""
+    name = Path(data).resolve().name if isinstance(data, str | Path) else "unnamed data"
+    scores = score(model, open_split(data, "val"), WHOLE)
+    return model.description.scored(ScoreRecord.of(scores, name))
+
+
+def score(model: Model, split: Split, protocol: str, view: View = AS_TRAINED) -> Scores:
     """Classes are matched by name, and one that only one side knows counts as background."""
     count, ids = len(model.classes), class_ids(split, model.classes)
     if len(ids) == 1:
@@ -55,7 +70,7 @@ def score(model: Model, split: Split, protocol: str) -> Scores:
     def compare(sample: Sample, prediction: Mask) -> Confusion:
         return count_pixels(sample.read_mask(), prediction, count)
 
-    predicted = model.predictor.map(relabel(split, ids), lambda s: s.read_image(), compare)
+    predicted = model.predictor.map(relabel(split, ids), lambda s: s.read_image(), compare, view)
     counts = track(predicted, "Scoring", len(split.samples) // ranks.count())
     confusion = np.sum(ranks.gather(sum(counts, np.zeros((count, count), np.int64))), axis=0)
     if unlabelled := sorted(set(range(count)) - set(ids.values())):

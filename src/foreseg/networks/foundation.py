@@ -23,6 +23,7 @@ CELLS, WINDOW = 2, 4
 _NEEDS = "a vision transformer, such as vit_base_patch14_reg4_dinov2.lvd142m"
 _REACHES = (6, 4, 2, 2, 1)  # of each round of smoothing, in half-size pixels
 _COLOUR_SCALE = 5.0  # the difference in grey levels over which a neighbour's say falls by e
+_SHARPNESS = 8.0  # turns scores into logits; fitted on held-out images of VOC and CamVid
 
 
 class FoundationSettings(Settings):
@@ -76,6 +77,10 @@ class Foundation(Network):
         )
         guide = F.avg_pool2d(images.float(), 2)
         return smooth_along_colours(F.interpolate(cells, guide.shape[2:], mode="bilinear"), guide)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Its scores are regression outputs, about 1 for the right class and 0 for the others."""
+        return (_SHARPNESS * logits).softmax(1)
 
     def harden(self, hardware: Hardware) -> None:
         super().harden(hardware)

@@ -13,11 +13,13 @@ import torch.nn.functional as F
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from foreseg.errors import ForesegError
 from foreseg.networks.base import Network
 from foreseg.to_onnx.shrinking import shrinking
 
 OPSET = 18
 """The first with a `Resize` that antialiases."""
+MAX_BYTES = 2 * 10**9
 IMAGE, MASK, CONFIDENCE = "image", "mask", "confidence"
 SMALL, LOGITS = "small", "logits"
 """Values inside the graph: the network's input and its output."""
@@ -39,13 +41,15 @@ class _Segmenter(nn.Module):
 
 def build(network: Network, classes: Sequence[str], *, confidence: bool) -> onnx.ModelProto:
     """The graph of a frozen float32 `network` that is on the CPU."""
+    if sum(tensor.nbytes for tensor in network.state_dict().values()) > MAX_BYTES:
+        raise ForesegError("This network's weights exceed the 2 GB that one ONNX file can hold.")
     # Sides of a few cells, or equal ones, would be traced as special cases.
     examples = (
         torch.zeros(2, 389, 541, 3, dtype=torch.uint8),
         torch.zeros(2, 3, *network.input_size(389, 541)),
     )
     free = torch.export.Dim.AUTO
-    with _quietly():
+    with _exporting():
         program = torch.onnx.export(
             _Segmenter(network, confidence).eval(),
             examples,
@@ -79,13 +83,16 @@ def build(network: Network, classes: Sequence[str], *, confidence: bool) -> onnx
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own insides. Whether its result is right is checked after."""
+def _exporting() -> Iterator[None]:
+    """Hush what the exporter says of its own insides. Its result is checked afterwards."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise ForesegError(f"PyTorch cannot write this network as ONNX: {cause}") from error
     finally:
         logger.setLevel(level)
