@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from foreseg import batches as batches_module
-from foreseg.configuration import PRESETS, resolve
+from foreseg.configuration import resolve
 from foreseg.console import show_table
 from foreseg.data import IGNORE, Sample, open_split
 from foreseg.files import write_file
@@ -42,6 +42,8 @@ CASES = {
     "first_step": ("finetune", 0, 16),
     "distillation_voc": ("baseline", 16, 21),
     "distillation_ade": ("baseline", 101, 151),
+    "plop_voc": ("plop", 16, 21),
+    "plop_ade": ("plop", 101, 151),
     "prelearn": ("prelearn", 16, 21),
 }
 
@@ -72,7 +74,31 @@ def seconds(action: Callable[[], object], repeats: int, hardware: Hardware) -> f
     return statistics.median(times)
 
 
-def plain_iteration(network: DeepLab, old: int, classes: int, batch, on_gpu: bool) -> Callable:
+def plain_plop(ours: list, theirs: list, labels: torch.Tensor) -> torch.Tensor:
+    """Each list has the five feature maps, the small logits and the enlarged ones."""
+
+    def strips(maps: torch.Tensor) -> torch.Tensor:
+        squares, parts = maps.square(), []
+        for count in 1, 2, 4:
+            for band in squares.chunk(count, 2):
+                for tile in band.chunk(count, 3):
+                    parts += [tile.mean(2).flatten(1), tile.mean(3).flatten(1)]
+        return torch.cat(parts, 1)
+
+    (*maps, small, logits), (*targets, teacher_logits) = ours, theirs
+    old, p = teacher_logits.shape[1], teacher_logits.softmax(1)
+    sure, background = -(p * (p + 1e-8).log()).sum(1) < 2, labels == 0
+    filled = torch.where(background, torch.where(sure, p.argmax(1), IGNORE), labels)
+    accepted = (sure & background).sum((1, 2)) / (background.sum((1, 2)) + 1e-6)
+    losses = F.cross_entropy(logits, filled, ignore_index=IGNORE, reduction="none")
+    maps.append(torch.cat([small[:, :1] + small[:, old:].sum(1, True), small[:, 1:old]], 1))
+    pairs = zip(maps, targets, strict=True)
+    pod = sum((strips(a) - strips(b)).norm(dim=1).mean() for a, b in pairs)
+    return (accepted[:, None, None] * losses).mean() + 1e-3 * pod
+
+
+def plain_iteration(case: str, network: DeepLab, batch, on_gpu: bool) -> Callable:
+    name, old, classes = CASES[case]
     device, images, labels = batch.images.device, batch.images.contiguous(), batch.labels
     teacher = copy.deepcopy(network).to(device).eval()
     student = copy.deepcopy(network).to(device).train()
@@ -80,22 +106,30 @@ def plain_iteration(network: DeepLab, old: int, classes: int, batch, on_gpu: boo
     optimiser = torch.optim.SGD(student.parameters(), 1e-4, 0.9, weight_decay=1e-4, nesterov=True)
     scaler = torch.amp.GradScaler(enabled=on_gpu)
 
-    def full_size_logits(model: DeepLab) -> torch.Tensor:
-        encoded = model.backbone((images - model.mean) / model.std)[-1]
+    def run(model: DeepLab) -> list[torch.Tensor]:
+        encoded, stages = (images - model.mean) / model.std, []
+        for part, layer in model.backbone.items():
+            encoded = layer(encoded)
+            stages += [encoded] * part.startswith("layer")
         pyramid, *rest = model.head
         maps = [branch(encoded) for branch in pyramid.branches]
         maps.append(pyramid.pooled(encoded.mean((2, 3), keepdim=True)).expand_as(maps[0]))
         features = torch.nn.Sequential(pyramid.join, *rest)(torch.cat(maps, 1))
-        return F.interpolate(model.classifier(features), labels.shape[1:], mode="bilinear")
+        small = model.classifier(features)
+        return [*stages, features, small, F.interpolate(small, labels.shape[1:], mode="bilinear")]
 
     def iterate() -> None:
         optimiser.zero_grad()
         with torch.autocast(device.type, torch.float16, enabled=on_gpu):
-            logits = full_size_logits(student)
-            loss = F.cross_entropy(logits, labels, ignore_index=IGNORE)
-            if old:
-                with torch.no_grad():
-                    target = full_size_logits(teacher).softmax(1)
+            *_, logits = ours = run(student)
+            with torch.no_grad():
+                theirs = run(teacher) if old else []
+            if name == "plop":
+                loss = plain_plop(ours, theirs, labels)
+            else:
+                loss = F.cross_entropy(logits, labels, ignore_index=IGNORE)
+            if old and name != "plop":
+                target = theirs[-1].softmax(1)
                 merged = torch.cat([logits[:, :1], logits[:, old:]], 1).logsumexp(1, keepdim=True)
                 log_q = torch.cat([merged, logits[:, 1:old]], 1) - logits.logsumexp(1, keepdim=True)
                 loss = loss - 10 * (target * log_q).mean()
@@ -112,8 +146,10 @@ def measure(
     name, old, classes = CASES[case]
     method_type, on_gpu = METHODS[name], hardware.is_gpu
     given = {"speedup": options.speedup or ("compile" if on_gpu else "auto")}
-    given |= {"init": "mib"} if old else {}
-    settings = resolve(method_type.schema, PRESETS["paper" if on_gpu else "cpu"], given)
+    given |= {"init": "mib"} if name == "prelearn" else {}
+    given |= {"batch_size": 16} if on_gpu else {}
+    defaults = method_type.defaults("paper" if on_gpu else "cpu", "voc")
+    settings = resolve(method_type.schema, defaults, given)
     network = DeepLab(settings, old or classes, "random")
     names, labelled = tuple(map(str, range(classes))), tuple(range(max(1, old), classes))
     step = Step(samples, (), labelled, old, names, hardware, RunFolder(Path()))
@@ -121,7 +157,7 @@ def measure(
     batches, repeats = method.prepare({}), options.repeats or (20 if on_gpu else 2)
     ready = [canvases.to(hardware.device) for canvases in batches.training(range(4))]
 
-    plain = plain_iteration(network, old, classes, batches.crop(ready[0]), on_gpu)
+    plain = plain_iteration(case, network, batches.crop(ready[0]), on_gpu)
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         seconds(lambda: [plain() for _ in range(5 if on_gpu else 1)], 1, hardware)
         figures = {"plain_ms": 1e3 * seconds(plain, repeats, hardware)}

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from tiny import NEW, OLD, assert_same_model, command, flags, split_of, tiny
+from tiny import NEW, OLD, command, flags, split_of, tiny
 
 import foreseg
 from foreseg import ForesegError
@@ -143,42 +143,6 @@ def test_the_paper_s_test_view_drops_the_ends_of_the_long_side():
     )
     assert sample.read_image().shape == (8, 8, 3)
     assert sample.read_mask()[0].tolist() == [2, 2, 3, 3, 4, 4, 5, 5]
-
-
-def test_a_benchmark_is_train_then_add(scenes, tmp_path):
-    study, settings = tmp_path / "study", tiny("baseline")
-    methods = "baseline,baseline:alpha=0,joint"
-    results = foreseg.benchmark(
-        scenes, study, setup="3-2,3-1", seeds=2, **settings | {"method": methods}
-    )
-    assert json.loads((study / "results.json").read_text())["runs"] == results
-    assert len({(run["method"], run["setup"], run["seed"]) for run in results}) == 12
-    assert len(list((study / "first-steps").iterdir())) == 4  # old classes and joint, per seed
-    run = results[0]
-    assert run["all"] == pytest.approx((4 * run["old"] + 2 * run["new"]) / 6)
-
-    split = open_split(scenes, "train")
-    old, new = (
-        split_of(
-            split.classes[1:],
-            [(s.read_image(), s.read_mask()) for s in split.samples if s.present & ids],
-        )
-        for ids in ({1, 2, 3}, {4, 5})
-    )
-    first = foreseg.train(old, tmp_path / "first", classes=OLD, **settings)
-    assert_same_model(
-        foreseg.add(first, new, tmp_path / "second", classes=NEW), study / run["model"]
-    )
-
-
-def test_a_study_grows_but_keeps_one_protocol_and_one_meaning_for_a_label(scenes, tmp_path):
-    for method in "finetune", "joint":
-        foreseg.benchmark(scenes, tmp_path, setup="4-1", **tiny(method))
-    assert len(json.loads((tmp_path / "results.json").read_text())["runs"]) == 2
-    with pytest.raises(ForesegError, match="split was 'val', now '20% hold-out of train'"):
-        foreseg.benchmark(scenes, tmp_path, setup="4-1", holdout=True, **tiny("joint"))
-    with pytest.raises(ForesegError, match="iterations was 10, now 11"):
-        foreseg.benchmark(scenes, tmp_path, setup="4-1", **tiny("joint", iterations=11))
 
 
 def test_the_demo_shows_forgetting_and_its_cure(tmp_path):

@@ -5,6 +5,7 @@ import runpy
 from functools import cache
 from pathlib import Path
 
+from foreseg.cache import digest
 from foreseg.configuration import look_up
 from foreseg.errors import ForesegError
 from foreseg.methods.alife import Alife
@@ -32,7 +33,9 @@ METHODS = dict(BUILT_IN)
 def find_method(method: str | Path | type[Method]) -> type[Method]:
     """A method by its name, its class, or the `.py` file that defines it, which is then run."""
     if isinstance(method, str | Path) and str(method).endswith(".py"):
-        method = _defined_in(Path(method).resolve())
+        if not (path := Path(method)).is_file():
+            raise ForesegError(f"The method file {path} does not exist.")
+        method = _defined_in(path.resolve(), digest(path.read_bytes()))
     if not (inspect.isclass(method) and issubclass(method, Method)):
         return look_up("method", method, METHODS)
     name = vars(method).get("name")
@@ -45,9 +48,7 @@ def find_method(method: str | Path | type[Method]) -> type[Method]:
 
 
 @cache
-def _defined_in(path: Path) -> type[Method]:
-    if not path.is_file():
-        raise ForesegError(f"The method file {path} does not exist.")
+def _defined_in(path: Path, source: str) -> type[Method]:
     values = runpy.run_path(str(path), run_name="own_method").values()
     classes = (v for v in values if inspect.isclass(v) and v.__module__ == "own_method")
     found = [c for c in classes if issubclass(c, Method) and "name" in vars(c)]
@@ -55,4 +56,5 @@ def _defined_in(path: Path) -> type[Method]:
         raise ForesegError(
             f"{path} must define one subclass of Method with a name, and it has {len(found)}."
         )
+    found[0].source = source
     return found[0]

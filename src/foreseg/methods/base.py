@@ -23,6 +23,8 @@ class Method(nn.Module):
     """False for a method that must see all classes at once."""
     first_step_as: ClassVar[str | None] = None
     """The method whose first step trains the very same network, so that a study can share it."""
+    source: ClassVar[str | None] = None
+    """For a method from a user's file, that file's digest."""
 
     def __init__(self, network: Network, settings: Settings, step: Step) -> None:
         super().__init__()

@@ -53,7 +53,7 @@ def dry_run(
     for (label, setup), tally in work.items():
         seconds = sum(tally[unit] * rates[label][unit] for unit in _UNITS if tally[unit])
         left = {"steps": tally["steps"], "iterations": tally[FIRST] + tally[LATER]}
-        rows.append({"method": label, "setup": setup, **left, "seconds": round(seconds, 1)})
+        rows.append({"method": label, "setup": setup, **left, "seconds": seconds})
     total = {name: sum(row[name] for row in rows) for name in ("steps", "iterations", "seconds")}
     last: dict[str, Any] = {"method": "in all", "setup": "", **total}
     cells = [
@@ -87,7 +87,7 @@ def _rehearse(run: Run, study: Study) -> dict[str, float]:
         size = min(batch, max(2, CPU_PIXELS // values["crop"] ** 2))
     epochs = 12 if hardware.is_gpu else 3
     brief = {"weights": "random", "memory": 0, "batch_size": size, "epochs": epochs, "lr": 1e-6}
-    brief |= dict.fromkeys(["iterations", "iterations_per_class", "published_length"])
+    brief |= {"iterations": None, "iterations_per_class": None, "published_length": False}
     settings = run.entrant.settings.model_copy(update={k: brief[k] for k in brief if k in values})
     rates: dict[str, float] = {}
     model = None

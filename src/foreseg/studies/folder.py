@@ -1,11 +1,11 @@
 """The folder that a study fills. Any number of jobs may work in it at once."""
 
 import json
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import sleep
 from typing import Any, Literal
 
 import numpy as np
@@ -65,7 +65,7 @@ class Study:
         """Do each run that no other job is doing, and return the results of those that are done."""
         pending = list(runs)
         while pending := [run for run in pending if not self._see_to(run)]:
-            time.sleep(WAIT_SECONDS)
+            sleep(WAIT_SECONDS)
         done = {identity(r): r for r in ranks.on_leader(lambda: read_results(self.folder))}
         keys = ((r.entrant.label, r.setup, r.order, r.entrant.settings.seed) for r in runs)
         return [done[key] for key in keys if key in done]

@@ -16,7 +16,7 @@ from foreseg.data import Split
 from foreseg.errors import ForesegError
 from foreseg.hardware import Hardware
 from foreseg.lesson import Lesson
-from foreseg.methods import METHODS, Method, find_method
+from foreseg.methods import BUILT_IN, METHODS, Method, find_method
 from foreseg.run_folder import RunFolder
 from foreseg.scenario import VOC_ORDERS, Names, Scenario, class_order, listed, relabel
 from foreseg.settings import Settings
@@ -38,7 +38,10 @@ class Entrant:
     @property
     def twin(self) -> "Entrant":
         """The plainest entrant whose first step trains the same network."""
-        method = METHODS.get(self.method.first_step_as or "", self.method)
+        # A user's subclass may have changed the first step, so it has to speak for itself.
+        method = self.method
+        if method.name in BUILT_IN or "first_step_as" in vars(method):
+            method = METHODS.get(method.first_step_as or "", method)
         settings = resolve(method.schema, self.settings.model_dump() | {"memory": 0}, {})
         return replace(self, method=method, settings=settings)
 
@@ -163,7 +166,8 @@ def find_orders(given: Names | Sequence[Names] | None, split: Split) -> dict[str
     def is_named(part: str) -> bool:
         return part.lower() in letters or bool(re.fullmatch(r"default|shuffled\d+", part))
 
-    lists = [listed(part) for part in ([given] if isinstance(given, str) else given or [])]
+    several = [given] if isinstance(given, str) else given or []
+    lists = [listed(str(part) if isinstance(part, int) else part) for part in several]
     if all(len(parts) == 1 and not is_named(parts[0]) for parts in lists):  # the classes of one
         lists = [[parts[0] for parts in lists] or [DEFAULT_ORDER]]
     orders = {}
