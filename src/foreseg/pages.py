@@ -31,13 +31,15 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters["picture"] = _data_uri
+_templates.filters["tile"] = lambda picture: _encoded(Image.fromarray(picture), "webp", quality=80)
 _templates.filters["exact_picture"] = lambda picture: _encoded(Image.fromarray(picture), "png")
 
 
 def write_page(path: Path, template_name: str, /, **values: object) -> None:
     """Fill a template that extends `base.html`.
 
-    Its `picture` filter embeds a `Picture`, and `exact_picture` one whose every pixel counts.
+    Its `picture` filter embeds a `Picture`, `tile` one of very many small ones, and
+    `exact_picture` one whose every pixel counts.
     """
     page = _templates.get_template(template_name).render(values)
     write_file(path, page.encode(errors="backslashreplace"))  # a file name need not be Unicode

@@ -46,22 +46,27 @@ def line_chart(
     across: str,
     *,
     span: tuple[float, float] | None = None,
+    top: float | None = None,
     dots: bool = False,
-    logarithmic: bool = False,
 ) -> Markup:
-    """Series `n` gets the class `s<n>`. A line may be broken by a point that is NaN."""
+    """Values go from 0 to `top`, or without it on a logarithmic axis.
+
+    Series `n` gets the class `s<n>`. A line may be broken by a point that is NaN.
+    """
     with rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.3, 2.3))
         axes = figure.add_axes((0.14, 0.18, 0.82, 0.78), xlabel=across)
         for series, line in lines.items():
             dashes, colour = look(series)
-            marker = {"marker": "o", "ms": 4, "mfc": colour if dashes == "solid" else "none"}
-            style = {"color": colour, "ls": dashes, "lw": 1.4, "gid": f"series-{series}"}
-            axes.plot(*zip(*line, strict=True), **style, **(marker if dots else {}), clip_on=False)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+            (drawn,) = axes.plot(*zip(*line, strict=True), color=colour, ls=dashes, lw=1.4)
+            drawn.set(gid=f"series-{series}", clip_on=False)
+            if dots:
+                drawn.set(marker="o", ms=4, mfc=colour if dashes == "solid" else "none")
+        ticks = MaxNLocator(12 if span else 5, steps=(1, 2, 5, 10), integer=True, min_n_ticks=1)
+        axes.xaxis.set_major_locator(ticks)
         if span:
             axes.set_xlim(*span)
-        if logarithmic:
+        if top is None:
             axes.set_yscale("log")
             low, high = axes.get_ylim()
             subs = (1,) if high / low > 100 else (1, 2, 5) if high / low > 4 else range(1, 10)
@@ -69,8 +74,8 @@ def line_chart(
             axes.yaxis.set_minor_locator(NullLocator())
             axes.yaxis.set_major_formatter("{x:g}")
         else:
-            axes.set_ylim(0, max(1, axes.get_ylim()[1]))
-            axes.yaxis.set_major_locator(MaxNLocator(5, steps=(1, 2, 5, 10)))
+            axes.set_ylim(0, top)
+            axes.yaxis.set_major_locator(MaxNLocator(6, steps=(1, 2, 5, 10)))
         axes.grid(axis="y", color=_INK, alpha=0.12)
         file = io.StringIO()
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))

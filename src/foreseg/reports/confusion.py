@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from foreseg.data.sample import Picture
+from foreseg.data.sample import BACKGROUND, Picture
 from foreseg.metrics import Confusion
 
 MOST_NAMED = 32
 """A matrix of more classes has no room for names and figures, and becomes a picture."""
-LISTED = 12
+LISTED = 6
 _PAPER, _FULL = np.array([255, 255, 255]), np.array([8, 69, 148])
 
 
@@ -38,11 +38,15 @@ class Matrix:
 
     @property
     def mistakes(self) -> list[tuple[str, str, float]]:
-        """The largest shares off the diagonal: the true class, what it was taken for, how much."""
+        """The true class, what it was taken for, and the share, for the largest mistakes.
+
+        Those for another class come first, since those for the background would crowd them out.
+        """
         wrong = self.shares * (1 - np.eye(len(self.classes)))
-        order = np.argsort(-wrong, axis=None, kind="stable")[:LISTED]
+        rows, columns = np.unravel_index(np.argsort(-wrong, axis=None, kind="stable"), wrong.shape)
         return [
             (self.classes[row], self.classes[column], float(wrong[row, column]))
-            for row, column in zip(*np.unravel_index(order, wrong.shape), strict=True)
+            for kind in (columns != BACKGROUND, columns == BACKGROUND)
+            for row, column in zip(rows[kind][:LISTED], columns[kind][:LISTED], strict=True)
             if wrong[row, column] >= 0.05
         ]

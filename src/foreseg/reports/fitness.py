@@ -41,9 +41,14 @@ class ClassFeatures:
         units = F.normalize(cells, dim=1)
         strength = cells.topk(min(TOP_CHANNELS, len(features))).values.mean(1)
         measures = torch.stack([torch.ones_like(strength), units.abs().sum(1), strength], 1)
-        counts = self._pixels_by_cell(mask, *features.shape[1:]).to(cells)
-        sums = (counts @ torch.cat([measures, units], 1)).cpu().double()
-        self.sums = self.sums + sums if self.sums.numel() else sums
+        labels = torch.tensor(mask, dtype=torch.long).clamp(min=BACKGROUND)
+        present = labels.flatten().bincount(minlength=self.classes) > 0
+        places = (present.cumsum(0) - 1)[labels]  # a row for every class could take gigabytes
+        counts = _pixels_by_cell(places, int(present.sum()), *features.shape[1:]).to(cells)
+        if not self.sums.numel():
+            self.sums = self.sums.new_zeros(self.classes, 3 + len(features))
+        self.sums[present] += (counts @ torch.cat([measures, units], 1)).cpu()
+        self.sums[BACKGROUND] = 0
 
     def fitness(self, group: slice) -> Fitness:
         """The background is no class here: it is in no group, and nothing is compared with it."""
@@ -54,14 +59,12 @@ class ClassFeatures:
         measures = torch.cat([means[:, :2], cosines[:, None]], 1)[group][seen[group]].mean(0)
         return Fitness(*(float(value) if value.isfinite() else None for value in measures))
 
-    def _pixels_by_cell(self, mask: Mask, height: int, width: int) -> Tensor:
-        """(classes, height · width) counts."""
-        rows, columns = (
-            (2 * torch.arange(pixels) + 1) * cells // (2 * pixels)
-            for pixels, cells in zip(mask.shape, (height, width), strict=True)
-        )
-        labels = torch.tensor(mask, dtype=torch.long).clamp(min=BACKGROUND)
-        places = (labels * height + rows[:, None]) * width + columns
-        counts = places.flatten().bincount(minlength=self.classes * height * width)
-        counts[: height * width] = 0
-        return counts.view(self.classes, -1)
+
+def _pixels_by_cell(labels: Tensor, count: int, height: int, width: int) -> Tensor:
+    """(count, height · width): how many pixels with each label lie in each cell."""
+    rows, columns = (
+        (2 * torch.arange(pixels) + 1) * cells // (2 * pixels)
+        for pixels, cells in zip(labels.shape, (height, width), strict=True)
+    )
+    places = (labels * height + rows[:, None]) * width + columns
+    return places.flatten().bincount(minlength=count * height * width).view(count, -1)

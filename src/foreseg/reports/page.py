@@ -113,7 +113,8 @@ class Page:
 
     def _note_missing_curves(self) -> None:
         if bare := ", ".join(run.label for run in self.focus if not run.curves):
-            self.left_out.append(f"Losses of {bare}: there are no training curves.")
+            whose = f" of {bare}" if self.losses else ""
+            self.left_out.append(f"Losses{whose}: there are no training curves.")
         if self.subject.lineage:
             return
         if not self.over_steps:

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -40,14 +41,12 @@ def over_steps(runs: Sequence[Run], series: dict[str, int]) -> Plot | None:
     """Figure 6, for the runs of one setup and order."""
     if all(len(run.steps) < 2 for run in runs):
         return None
-    methods, groups, panels = grouped(runs, "method"), runs[0].groups, []
+    methods, groups, panels = grouped(runs, "method"), runs[0].groups, {}
     for group, names in enumerate(groups):
-        lines = {series[method]: group_scores(seeds, group) for method, seeds in methods.items()}
         what = ", ".join(names) if len(names) <= 3 else f"{len(names)} classes"
-        drawn = {number: line for number, line in lines.items() if line}
-        chart = line_chart(drawn, "after step", span=(0.8, len(groups) + 0.2), dots=True)
-        panels.append((f"step {group + 1}: {what}", chart))
-    return Plot({series[method]: seeds[0].label for method, seeds in methods.items()}, panels)
+        title = f"step {group + 1}: {what if group else 'the old classes'}"
+        panels[title] = {method: group_scores(seeds, group) for method, seeds in methods.items()}
+    return _of_scores(panels, runs, series, "after step", span=(0.8, len(groups) + 0.2), dots=True)
 
 
 def epoch_scores(runs: Sequence[Run], name: str) -> Line:
@@ -69,13 +68,12 @@ def epoch_scores(runs: Sequence[Run], name: str) -> Line:
 
 def convergence(runs: Sequence[Run], series: dict[str, int]) -> Plot | None:
     """Figure 8, for the runs of one setup and order that were scored after each epoch."""
-    methods, legend, panels = grouped(runs, "method"), {}, []
-    for group in "new", "old", "all":
-        found = {method: epoch_scores(seeds, f"iou/{group}") for method, seeds in methods.items()}
-        legend |= {series[m]: methods[m][0].label for m, line in found.items() if line}
-        if lines := {series[method]: line for method, line in found.items() if line}:
-            panels.append((f"{group} classes", line_chart(lines, "iterations since step 1")))
-    return Plot(legend, panels) if panels else None
+    methods = grouped(runs, "method")
+    panels = {
+        f"{group} classes": {m: epoch_scores(seeds, f"iou/{group}") for m, seeds in methods.items()}
+        for group in ("new", "old", "all")
+    }
+    return _of_scores(panels, runs, series, "iterations since step 1")
 
 
 def loss_lines(run: Run) -> dict[str, Line]:
@@ -103,10 +101,33 @@ def losses(runs: Sequence[Run]) -> list[Plot]:
                 "steps done",
                 span=(min(run.curves), max(run.curves) + 1),
                 dots=max(map(len, lines.values())) <= 3 * len(run.curves),
-                logarithmic=True,
             )
             plots.append(Plot(own, [(run.label, chart)]))
     return plots
+
+
+def _of_scores(
+    panels: Mapping[str, Mapping[str, Line]],
+    runs: Sequence[Run],
+    series: dict[str, int],
+    across: str,
+    **style: Any,
+) -> Plot | None:
+    """Panels of a line for each method, all on one scale. Those with no point are left out."""
+    drawn = {
+        title: {series[method]: line for method, line in lines.items() if line}
+        for title, lines in panels.items()
+        if any(lines.values())
+    }
+    if not drawn:
+        return None
+    highest = max(y for lines in drawn.values() for line in lines.values() for _, y in line)
+    top, shown = min(100, 10 * (highest // 10 + 1)), set().union(*drawn.values())
+    legend = {series[run.method]: run.label for run in runs if series[run.method] in shown}
+    charts = [
+        (title, line_chart(lines, across, top=top, **style)) for title, lines in drawn.items()
+    ]
+    return Plot(legend, charts)
 
 
 def _thinned(points: Sequence[Point], name: str, most: int) -> Line:

@@ -47,11 +47,15 @@ class Run(BaseModel):
     confusion: list[list[NonNegativeInt]]
     steps: list[Scored] = Field(min_length=1)
     settings: dict[str, Any]
+    namesakes: int = 0
+    """How many earlier methods of the study differ from this one only in their folders."""
 
     @model_validator(mode="after")
     def _fits_its_classes(self) -> Self:
         if {len(self.confusion), *map(len, self.confusion)} != {len(self.iou)}:
             raise ValueError("a confusion matrix does not fit its classes")
+        if self.old_classes > len(self.iou):
+            raise ValueError("a setup does not fit its classes")
         if any(list(step.iou) != self.classes[: len(step.iou)] for step in self.steps):
             raise ValueError("a step has other classes than its run")
         return self
@@ -62,7 +66,7 @@ class Run(BaseModel):
 
     @property
     def label(self) -> str:
-        return without_folders(self.method)
+        return without_folders(self.method) + (f" ({self.namesakes + 1})" if self.namesakes else "")
 
     @property
     def is_continual(self) -> bool:

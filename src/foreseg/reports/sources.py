@@ -14,7 +14,7 @@ from foreseg.data import Data, Sample, Split, open_split
 from foreseg.errors import ForesegError
 from foreseg.metrics import Scores
 from foreseg.model import DESCRIPTION, Model, StepRecord
-from foreseg.reports.runs import Run, grouped
+from foreseg.reports.runs import Run, grouped, without_folders
 from foreseg.run_folder import differences
 from foreseg.scenario import class_ids, relabel
 from foreseg.scoring import score
@@ -59,7 +59,8 @@ def read_model(folder: Path, data: Data | None, device: str | None) -> Subject:
     model = Model(folder, device)
     described, classes = model.description, model.classes
     old_classes = 1 + len(described.lineage[0].added)
-    summary = f"{described.method} on {model.settings.backbone}, with {len(classes) - 1} classes."
+    backbone = without_folders(model.settings.backbone)
+    summary = f"{described.method} on {backbone}, with {len(classes) - 1} classes."
     scores = Scores(tuple(classes), np.zeros((len(classes),) * 2, np.int64), old_classes, "", 0)
     protocol: dict[str, Any] = {}
     tests, left_out = None, []
@@ -108,13 +109,13 @@ def read_study(folders: Sequence[Path], data: Data | None, *, with_images: bool)
         for other in (other for other in others if other.classes != one.classes):
             _must_agree(one, other, f"classes for the order {one.order}", "they are not the same")
 
-    runs, left_out = list(unique.values()), []
+    runs, left_out = _told_apart(list(unique.values())), []
     if repeats := len(entries) - len(runs):
         left_out.append(f"Repeats of a run in a later folder: {repeats}. Each run counts once.")
     opened = _open(data, protocol) if data is not None else None
     if opened is None and with_images and not (opened := _recorded_data(folders, protocol)):
         left_out.append(
-            "Predictions, feature fitness and segments: the study's data is not where it was. "
+            "Predictions, feature fitness and segments: the study's data is not at hand. "
             "Give it with --data."
         )
     counts = {"run": len(runs), **{by: len(grouped(runs, by)) for by in ("method", "setup")}}
@@ -158,6 +159,15 @@ def _entries(folder: Path) -> list[tuple[Run, dict[str, Any]]]:
             f"{path} is damaged: {cause}. Delete it and give the benchmark command again, which "
             "reuses the models."
         ) from error
+
+
+def _told_apart(runs: Sequence[Run]) -> list[Run]:
+    places = {
+        method: place
+        for alike in grouped(runs, "label").values()
+        for place, method in enumerate(grouped(alike, "method"))
+    }
+    return [run.model_copy(update={"namesakes": places[run.method]}) for run in runs]
 
 
 def _must_agree(one: Run, other: Run, what: str, changes: str) -> None:

@@ -18,6 +18,8 @@ class Cell:
     mean: float | None
     deviation: float | None = None
     """The sample standard deviation, where there are several values."""
+    digits: int = 1
+    """Of the deviation. The paper prints two."""
 
     @classmethod
     def of(cls, values: Sequence[float | None]) -> "Cell":
@@ -27,7 +29,8 @@ class Cell:
         return cls(statistics.mean(scored), statistics.stdev(scored) if len(scored) > 1 else None)
 
     def __str__(self) -> str:
-        return percent(self.mean) + ("" if self.deviation is None else f" ± {self.deviation:.1f}")
+        spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
+        return percent(self.mean) + spread
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,8 @@ def _over_seeds(runs: Sequence[Run], means: tuple[str, ...], protocol: Mapping[s
         seconds = statistics.mean(run.seconds for run in seeds)
         row = Row(first.label, cells, len(seeds), seconds, first.is_continual)
         if line := paper.printed(first, protocol):
-            spreads = (float(sd) if (sd := line[f"{name}_sd"]) else None for name in MEANS)
-            theirs = [Cell(float(line[name]), sd) for name, sd in zip(MEANS, spreads, strict=True)]
+            quoted = ((line[name], line[f"{name}_sd"]) for name in MEANS)
+            theirs = [Cell(float(mean), float(sd) if sd else None, 2) for mean, sd in quoted]
             row = replace(row, paper=theirs, slip=line["slip"])
             if changes := paper.departures(first, protocol["layout"]):
                 departed.setdefault(", ".join(changes), []).append(first.label)
