@@ -1,11 +1,16 @@
+import shutil
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from tiny import split_of, tiny
+from tiny import NEW, split_of, tiny
 
 import foreseg
-from foreseg import GateError
+from foreseg import GateError, training
+from foreseg.data import opening
+from foreseg.methods import find_method
 from foreseg.review import Review
 
 RED, GREEN, BLUE, GREY = (220, 30, 30), (30, 200, 30), (30, 30, 220), (128, 128, 128)
@@ -18,13 +23,12 @@ def fixed_model(classes, prediction):
     return SimpleNamespace(classes=["background", *classes], predictor=SimpleNamespace(map=map))
 
 
-def review(carved):
+def review(carved, **options):
     before = fixed_model(["cat", "cow", "owl"], [1, 1, 1, 1, 2, 2, 2, 2, 0, 0])
     after = fixed_model(["cat", "cow", "owl", "calf"], [1, 1, 1, 0, 2, 4, 4, 4, 4, 0])
     truth = [[2, 2, 2, 2, 0, 1, 1, 1, 0, 0]]
-    return Review(
-        before, after, split_of(["calf", "cat"], [(np.zeros((1, 10, 3), np.uint8), truth)]), carved
-    )
+    split = split_of(["calf", "cat"], [(np.zeros((1, 10, 3), np.uint8), truth)])
+    return Review(before, after, split, carved, **options)
 
 
 def test_iou_where_there_are_labels_and_agreement_where_not():
@@ -44,6 +48,17 @@ def test_iou_where_there_are_labels_and_agreement_where_not():
 
 def test_a_declared_carving_is_shown_but_costs_nothing():
     assert review({4: 2}).rows[1] == ("cow", None, None, 100, "calf 75% (intended)")
+
+
+def test_model_labelled_masks_judge_no_class():
+    found = review({}, model_labelled=True)
+    assert [found.cells(row) for row in found.rows] == [
+        ["cat", "75.0", "75.0", "background 25%"],
+        ["cow", "", "25.0", "calf 75%"],
+        ["calf", "75.0", "", ""],
+    ]
+    assert all(row.before is None for row in found.rows)
+    assert "IoU" not in " ".join(found.header)
 
 
 def stripes(colours, labels, seed):
@@ -117,3 +132,51 @@ def test_the_gate_fails_a_model_that_forgets_and_keeps_it_for_inspection(tmp_pat
             foreseg.add(first, new, tmp_path / "new", method="finetune", max_drop=20, test=test)
     assert foreseg.load(tmp_path / "new").classes[-1] == "heart"
     assert "Failed: lungs" in (tmp_path / "new-review.html").read_text()
+
+
+@pytest.mark.parametrize(("train", "val"), [(16, 1), (16, 0), (1, 0)])
+def test_add_ends_well_with_a_tiny_or_missing_val_split(first_model, scenes, tmp_path, train, val):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    for split, kept in ("train", train), ("val", val):
+        for path in data.glob(f"*/{split}/*.png"):
+            if int(path.stem[-4:]) >= kept:
+                path.unlink()
+    foreseg.add(first_model("closed-form"), data, tmp_path / "new", max_drop=100)
+    page = (tmp_path / "new-review.html").read_text()
+    assert "Passed" in page
+    assert "says little" in page
+
+
+def test_a_review_of_no_images_passes_no_gate_unseen(first_model, scenes, tmp_path):
+    nothing = replace(opening.open_split(scenes, "val"), samples=())
+    foreseg.add(first_model("closed-form"), scenes, tmp_path / "new", test=nothing, max_drop=1)
+    page = (tmp_path / "new-review.html").read_text()
+    assert "Passed" not in page
+    assert "say nothing about house, tree, car" in page
+
+
+def test_add_refuses_data_with_no_labelled_pixel(first_model, tmp_path):
+    blank = split_of(["kite"], stripes([GREY] * 4, [0] * 4, seed=0))
+    with pytest.raises(foreseg.ForesegError, match="has a pixel of any class"):
+        foreseg.add(first_model("closed-form"), blank, tmp_path / "new")
+
+
+def test_add_opens_its_data_and_the_old_weights_once(first_model, scenes, tmp_path):
+    parent = first_model("closed-form")
+    with (
+        patch.object(opening, "list_folder", wraps=opening.list_folder) as listed,
+        patch.object(foreseg.Model, "read", autospec=True, side_effect=foreseg.Model.read) as read,
+    ):
+        foreseg.add(
+            parent, scenes, tmp_path / "new", classes=NEW, method=find_method("closed-form")
+        )
+    assert listed.call_count == 1
+    parts = [call.args[1] for call in read.call_args_list if call.args[0].folder == parent]
+    assert parts.count("weights") == 1
+
+
+def test_rare_labelled_images_are_all_reviewed():
+    samples = [SimpleNamespace(name=str(n), present=n % 100 == 0) for n in range(3000)]
+    chosen = training._some_to_review(samples)
+    assert sum(sample.present for sample in chosen) == 30
+    assert 80 < len(chosen) < 120

@@ -12,6 +12,7 @@ import numpy as np
 from foreseg import ranks
 from foreseg.console import say, show_table, track
 from foreseg.data import BACKGROUND, IGNORE, Mask, Sample, Split
+from foreseg.data.findings import counted
 from foreseg.metrics import Confusion, count_pixels, iou_per_class, percent
 from foreseg.model import Model
 from foreseg.pages import write_page
@@ -22,10 +23,14 @@ from foreseg.scenario import class_ids, relabel
 NOTICEABLE = 0.02
 """An unlabelled class is judged only if it fills this share of some image, before or after."""
 WORST_IMAGES = 6
+FEW_IMAGES = 5
 
 
 class Row(NamedTuple):
-    """One class, in percent. It has IoUs if the images label it, and otherwise an agreement."""
+    """One class, in percent. It has IoUs if the images label it, and otherwise an agreement.
+
+    Where the labels are a model's, there is no `before`, and `after` is only a likeness to them.
+    """
 
     name: str
     before: float | None
@@ -40,15 +45,13 @@ class Row(NamedTuple):
             return self.before - self.after
         return None if self.agreement is None else 100 - self.agreement
 
-    @property
-    def cells(self) -> list[str]:
-        figures = (
-            "" if v is None else percent(v) for v in (self.before, self.after, self.agreement)
-        )
-        return [self.name, *figures, self.lost_to]
-
 
 HEADER = "class", "IoU before", "IoU after", "agreement", "lost pixels to"
+CLUSTERS_HEADER = "class", "match with its clusters", "agreement", "lost pixels to"
+CLUSTERS_CAUTION = (
+    "The masks are model-labelled, and were trained on. A match with them is not accuracy: to "
+    "measure that, give labelled images as --test, or to `foreseg eval`."
+)
 
 
 class Change(NamedTuple):
@@ -77,11 +80,21 @@ class Tally:
 
 
 class Review:
-    """Two models on the same images. `carved` maps new class ids to those they were cut from."""
+    """Two models on the same images. `carved` maps new class ids to those they were cut from.
+
+    If the masks are `model_labelled`, no figure is called an IoU and no class is judged by them.
+    """
 
     def __init__(
-        self, before: Model, after: Model, split: Split, carved: Mapping[int, int]
+        self,
+        before: Model,
+        after: Model,
+        split: Split,
+        carved: Mapping[int, int],
+        *,
+        model_labelled: bool = False,
     ) -> None:
+        self.model_labelled = model_labelled
         self.classes, self.old, self.carved = after.classes, len(before.classes), carved
         self.split = replace(split, samples=relabel(split, class_ids(split, self.classes)))
         self.models, samples = (before, after), self.split.samples
@@ -104,31 +117,51 @@ class Review:
         tally, rows = self.tally, []
         before, after = iou_per_class(tally.before), iou_per_class(tally.after)
         for c, name in list(enumerate(self.classes))[1:]:
-            if after[c] is not None:
-                rows.append(
-                    Row(name, before[c] if c < self.old else None, after[c], None, self._lost_to(c))
-                )
-            elif c < self.old and c in tally.noticed:
-                moves = self._unintended(tally.moves)
-                union = moves[c].sum() + moves[:, c].sum() - moves[c, c]
-                agreement = float(100 * moves[c, c] / union) if union else 100.0
-                rows.append(Row(name, None, None, agreement, self._lost_to(c)))
+            has_truth = after[c] is not None and not self.model_labelled
+            was = before[c] if has_truth and c < self.old else None
+            agreement = None if has_truth else self._agreement(c)
+            if after[c] is not None or agreement is not None:
+                rows.append(Row(name, was, after[c], agreement, self._lost_to(c)))
         return rows
+
+    @property
+    def header(self) -> tuple[str, ...]:
+        return CLUSTERS_HEADER if self.model_labelled else HEADER
+
+    def cells(self, row: Row) -> list[str]:
+        figures = (row.before, row.after, row.agreement)[self.model_labelled :]
+        return [row.name, *("" if v is None else percent(v) for v in figures), row.lost_to]
+
+    @property
+    def cautions(self) -> list[str]:
+        """What the table should not be taken to say."""
+        cautions = [CLUSTERS_CAUTION] * self.model_labelled
+        if (count := len(self.split.samples)) < FEW_IMAGES:
+            cautions.append(
+                f"A review of {counted(count, 'image')} says little. --test takes more."
+            )
+        if self.unjudged:
+            names = ", ".join(self.unjudged)
+            cautions.append(f"These images say nothing about {names}. --test takes others.")
+        return cautions
 
     @property
     def unjudged(self) -> list[str]:
         """The old classes that the images neither label nor seem to show."""
-        judged = {row.name for row in self.rows}
+        judged = {row.name for row in self.rows if row.drop is not None}
         return [name for name in self.classes[1 : self.old] if name not in judged]
+
+    @property
+    def subject(self) -> str:
+        return f"{counted(len(self.split.samples), 'image')} of {self.split.source}"
 
     def failures(self, max_drop: float) -> list[Row]:
         return [row for row in self.rows if (row.drop or 0) > max_drop]
 
     def show(self) -> None:
-        title = f"Before and after, on {len(self.split.samples)} images of {self.split.source}"
-        show_table(HEADER, [row.cells for row in self.rows], title)
-        if self.unjudged:
-            say(f"These images say nothing about {', '.join(self.unjudged)}. --test takes others.")
+        show_table(self.header, map(self.cells, self.rows), f"Before and after, on {self.subject}")
+        for caution in self.cautions:
+            say(caution)
 
     def write(self, page: Path, max_drop: float | None) -> None:
         worst = []
@@ -139,7 +172,7 @@ class Review:
             worst.append((sample.name, share, [overlay(image, mask) for mask in (truth, *masks)]))
         colours = dict(zip(self.classes, palette(len(self.classes)).tolist(), strict=True))
         failures = None if max_drop is None else self.failures(max_drop)
-        values = {"header": HEADER, "worst": worst, "colours": colours, "failures": failures}
+        values = {"worst": worst, "colours": colours, "failures": failures}
         write_page(page, "review.html", review=self, max_drop=max_drop, **values)
 
     def _blank(self) -> Tally:
@@ -161,6 +194,13 @@ class Review:
         )
         counts = count_pixels(excused, old, count), count_pixels(truth, new, count), moves
         return Tally(*counts, noticed, [change] if change.share else [])
+
+    def _agreement(self, c: int) -> float | None:
+        if c >= self.old or c not in self.tally.noticed:
+            return None
+        moves = self._unintended(self.tally.moves)
+        union = moves[c].sum() + moves[:, c].sum() - moves[c, c]
+        return float(100 * moves[c, c] / union) if union else 100.0
 
     def _unintended(self, moves: Confusion) -> Confusion:
         moves = moves.copy()

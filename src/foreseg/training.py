@@ -1,21 +1,28 @@
 """`train` and `add`."""
 
-from collections.abc import Mapping
+import copy
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from foreseg import ranks
 from foreseg.configuration import explicit_values, resolve, resolve_later
 from foreseg.console import say
-from foreseg.data import Data, Split, hold_out, open_split
+from foreseg.data import Data, Sample, Split, hold_out, open_split
+from foreseg.data.opening import inspect
+from foreseg.discovery.folder import MAPS
+from foreseg.discovery.naming import Naming, open_clusters
 from foreseg.errors import ForesegError, GateError
 from foreseg.hardware import Hardware
 from foreseg.lesson import Lesson
 from foreseg.methods import METHODS, Method, find_method
 from foreseg.model import Model
+from foreseg.networks.base import Network
 from foreseg.review import Review
-from foreseg.scenario import Names, find_classes, listed
+from foreseg.scenario import Names, find_classes, holding, listed
 from foreseg.settings import Scope, Settings
 
 REVIEWED_IMAGES = 100
@@ -36,6 +43,7 @@ def train(
 
     Labelled classes outside `classes` count as background. `settings` are `method`, `preset` and
     any setting of the method; they win over the `config` file, which wins over the preset.
+    `method` is a name, a subclass of `Method`, or the `.py` file that defines one.
     """
     explicit = explicit_values(config, settings)
     method = find_method(explicit.pop("method", "closed-form"))
@@ -57,6 +65,7 @@ def add(
     out: str | Path,
     *,
     classes: Names | None = None,
+    from_clusters: Naming | None = None,
     carved: Mapping[str, str] | None = None,
     test: Data | None = None,
     max_drop: float | None = None,
@@ -70,31 +79,95 @@ def add(
     Classes are matched by name: new ones get the next ids, and known ones get more examples.
     The model's own method and settings hold unless `settings` or `config` say otherwise.
     `carved` names, for a new class that is cut out of an old one on purpose, that old class.
+    With `from_clusters`, such as `{"sheep": [3, 17]}`, `data` is the folder that `discover` wrote,
+    and those clusters are the labels.
 
     It ends by comparing the two models on the `val` split of `test`, or else of `data`, in a table
     and in the page `<out>-review.html`. If an old class drops by more than `max_drop` points, the
     model is still written, and `GateError` is raised.
     """
+    if max_drop is not None and not max_drop >= 0:
+        raise ForesegError(f"max_drop is a number of points, 0 or more, not {max_drop}.")
     explicit = explicit_values(config, settings)
-    parent = Model(model, device)
+    parent = _Parent(model, device)
     before = parent.description
     method = find_method(explicit.pop("method")) if "method" in explicit else _own_method(parent)
     _check_follows(method, parent)
     preset, hint = explicit.pop("preset", before.preset), listed(classes) or None
     _check_known(explicit, method)
-    split = open_split(data, "train", names=hint)
+    if from_clusters is None:
+        split, images = _open_labelled(data, hint)
+    else:
+        split, images = _open_discovered(data, from_clusters, classes, parent)
     resolved = _later_settings(parent, method, preset, split.layout, explicit)
     labelled = sorted(_present(split)) if classes is None else _labelled(classes, split)
+    if not labelled:
+        raise ForesegError(f"No training image of {split.source} has a pixel of any class.")
     lesson = Lesson(method, preset, resolved, split, labelled, parent, carved or {})
-    images = open_split(data if test is None else test, "val", names=hint)
-    if test is None and max_drop is None and len(images.samples) > REVIEWED_IMAGES:
-        _, some = hold_out(images.samples, REVIEWED_IMAGES / len(images.samples))
-        images = replace(images, samples=some)
-    if max_drop is not None and not max_drop >= 0:
-        raise ForesegError(f"max_drop is a number of points, 0 or more, not {max_drop}.")
+    if test is not None:
+        images = open_split(test, "val", names=hint if from_clusters is None else lesson.names)
+    elif max_drop is None:
+        images = replace(images, samples=_some_to_review(images.samples))
     folder = lesson.teach(Path(out), device, overwrite)
-    _conclude(Review(parent, Model(folder, device), images, lesson.carved), folder, max_drop)
+    guessed = from_clusters is not None and test is None
+    review = Review(parent, Model(folder, device), images, lesson.carved, model_labelled=guessed)
+    _conclude(review, folder, max_drop)
     return folder
+
+
+class _Parent(Model):
+    """Reads its weights once, for the lesson and the review, which each get a copy."""
+
+    def read_network(self) -> Network:
+        return copy.deepcopy(self._network)
+
+    @cached_property
+    def _network(self) -> Network:
+        return super().read_network()
+
+
+def _open_labelled(data: Data, names: Sequence[str] | None) -> tuple[Split, Split]:
+    """The train and val splits, from one look at `data`."""
+    if isinstance(data, Split):
+        return data, data
+    if isinstance(data, str | os.PathLike) and Path(data, MAPS).is_file():
+        raise ForesegError(
+            f"{data} holds clusters, not labels. Name some, as in --from-clusters sheep=3,17."
+        )
+    found = inspect(data, names)
+    for note in found.findings.notes():
+        say(note)
+    found.findings.raise_problems(found.source)
+    if not found.splits["train"]:
+        raise ForesegError(f"{found.source} has no train split, only val images. Add some.")
+    train, val = (
+        Split(found.classes, found.splits[name], found.layout, found.source)
+        for name in ("train", "val")
+    )
+    return train, val
+
+
+def _open_discovered(
+    data: Data, naming: Naming, classes: Names | None, parent: Model
+) -> tuple[Split, Split]:
+    """The images that show a named cluster, to learn from, and all of them, to review on."""
+    if not isinstance(data, str | os.PathLike):
+        raise ForesegError("With from_clusters, data is the folder that `discover` wrote.")
+    if classes is not None:
+        raise ForesegError("--from-clusters names the classes, so leave --classes out.")
+    split = open_clusters(Path(data), naming, parent)
+    return replace(split, samples=holding(range(1, len(split.classes)), split.samples)), split
+
+
+def _some_to_review(samples: Sequence[Sample]) -> tuple[Sample, ...]:
+    """However rare the labelled images are, they get their half of the places."""
+
+    def about(count: int, among: Sequence[Sample]) -> tuple[Sample, ...]:
+        return hold_out(among, count / len(among))[1] if len(among) > count else tuple(among)
+
+    labelled, others = [s for s in samples if s.present], [s for s in samples if not s.present]
+    places = min(len(labelled), max(REVIEWED_IMAGES // 2, REVIEWED_IMAGES - len(others)))
+    return about(places, labelled) + about(REVIEWED_IMAGES - places, others)
 
 
 def _conclude(review: Review, folder: Path, max_drop: float | None) -> None:
@@ -142,8 +215,8 @@ def _check_known(settings: Mapping[str, Any], method: type[Method]) -> None:
 
 
 def _check_follows(method: type[Method], parent: Model) -> None:
-    able = [m.name for m in METHODS.values() if m.accepts(parent.description.network_type)]
-    if method.name not in able:
+    if not method.accepts(network_type := parent.description.network_type):
+        able = [m.name for m in METHODS.values() if m.accepts(network_type)]
         raise ForesegError(
             f"{method.name} cannot add classes to {parent.folder}. "
             f"Choose a --method from: {', '.join(able)}."

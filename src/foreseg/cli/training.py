@@ -63,6 +63,13 @@ def add(
     data: Data,
     out: NewModel,
     classes: Learned = None,
+    from_clusters: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=3,17",
+            help="Make a class of clusters, with DATA the folder that discover wrote. May repeat.",
+        ),
+    ] = None,
     carved: Carved = None,
     test: Annotated[
         Path | None, Option(help="Review on this data. Default: DATA's val split.")
@@ -87,6 +94,7 @@ def add(
         data,
         out,
         classes=classes,
+        from_clusters=from_clusters or None,
         carved=dict(pair.partition("=")[::2] for pair in carved or []),
         test=test,
         max_drop=max_drop,

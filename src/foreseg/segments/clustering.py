@@ -18,11 +18,11 @@ def spherical_kmeans(points: Tensor, centres: Tensor, earlier: Tensor, rounds: i
     return centres
 
 
-def spread_centres(points: Tensor, count: int) -> Tensor:
+def spread_centres(points: Tensor, count: int, generator: torch.Generator | None = None) -> Tensor:
     """k-means++: `count` of the unit `points`, each likelier the farther it is from the others."""
     distance = torch.ones_like(points[:, 0])
     centres = []
     for _ in range(count):
-        centres.append(points[torch.multinomial(distance + 1e-9, 1)])
+        centres.append(points[torch.multinomial(distance + 1e-9, 1, generator=generator)])
         distance = distance.minimum((1 - points @ centres[-1][0]).clamp(min=0))
     return torch.cat(centres)

@@ -1,0 +1,180 @@
+"""What `discover` is worth: classes made of clusters, and the images that it suggests labelling.
+
+    python benchmarks/discovery.py VOC OUT --old 15
+    python benchmarks/discovery.py CAMVID OUT --old 6
+
+A model of the first `--old` classes looks at all training images. Their labels then stand in for a
+user who reads the page: each remaining class gets the clusters that overlap it best. The masks
+that `add` learns from are the clusters alone. Every model is scored on the whole `val` images.
+"""
+
+import argparse
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import foreseg
+from foreseg.cache import digest
+from foreseg.data import Sample, Split, find_images, hold_out, open_split
+from foreseg.discovery.census import SUGGESTIONS
+from foreseg.discovery.folder import Discovery, as_mask
+from foreseg.enlarging import best_class, enlarged_labels
+from foreseg.metrics import Scores, count_pixels
+from foreseg.networks.foundation import Foundation
+from foreseg.ridge.features import encode_all
+from foreseg.scenario import holding, relabel
+from foreseg.scoring import score
+
+
+def link_images(data: Path, split: Split, folder: Path) -> dict[str, Sample]:
+    """Fill `folder` with the images of `split` and nothing else. Returns each one's sample."""
+    wanted, linked = {sample.image_digest: sample for sample in split.samples}, {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in find_images(data):
+        if sample := wanted.get(digest(path.read_bytes())):
+            (folder / path.name).unlink(missing_ok=True)
+            (folder / path.name).symlink_to(path.absolute())
+            linked[path.name] = sample
+    return linked
+
+
+def overlaps(folder: Path, samples: dict[str, Sample], classes: int) -> np.ndarray:
+    """Pixel counts, with the true classes down and the clusters across, from 0 for none."""
+    found = Discovery.read(folder)
+    count, total = max(classes, len(found.clusters) + 1), 0
+    for name, _, cells in found.read_maps(folder):
+        truth = samples[name].read_mask()
+        total += count_pixels(truth, as_mask(cells, truth.shape), count)
+    return total
+
+
+def choose(counts: np.ndarray, new: range, most: int) -> dict[int, list[int]]:
+    """For each class, up to `most` clusters, each time the one that raises its IoU the most."""
+    free, chosen = set(range(1, counts.shape[1])), {}
+
+    def iou(index: int, clusters: list[int]) -> float:
+        inside = counts[index, clusters].sum()
+        return inside / (counts[index].sum() + counts[:, clusters].sum() - inside)
+
+    for index in new:
+        mine = chosen[index] = []
+        while len(mine) < most:
+            best = max(sorted(free), key=lambda cluster: iou(index, [*mine, cluster]))
+            if mine and iou(index, [*mine, best]) <= iou(index, mine):
+                break
+            mine.append(best)
+            free.remove(best)
+    return chosen
+
+
+def scores_of(folder: Path, val: Split, old: int) -> Scores:
+    """As `eval` gives them. A frozen backbone's features come from the cache, and so only once."""
+    model = foreseg.load(folder)
+    network = model.predictor.frozen.network
+    if not isinstance(network, Foundation):
+        return replace(score(model, val, "whole images"), old_classes=old)
+    ids, confusion = np.array([val.classes.index(name) for name in model.classes]), 0
+    for sample, item in zip(
+        val.samples, encode_all(network, val.samples, model.hardware), strict=True
+    ):
+        truth, logits = sample.read_mask(), network.classify(item.features.float(), item.image)
+        labels = enlarged_labels(best_class, logits, truth.shape)[0].cpu().numpy()
+        confusion += count_pixels(truth, ids[labels], len(val.classes))
+    return Scores(val.classes, confusion, old, "whole images", len(val.samples))
+
+
+class Trial:
+    """Adds the new classes to one first model in several ways, and keeps the scores."""
+
+    def __init__(self, first: Path, train: Split, val: Split, new: range, out: Path) -> None:
+        self.first, self.train, self.val, self.new, self.out = first, train, val, new, out
+        self.results: dict[str, list[dict]] = {}
+
+    def add(self, way: str, data: Split | Path, **options: object) -> None:
+        runs = self.results.setdefault(way, [])
+        # One image is enough for a review that nobody reads.
+        test = replace(self.train, samples=self.train.samples[:1])
+        out = self.out / f"{way.replace(' ', '-')}-{len(runs)}"
+        model = foreseg.add(self.first, data, out, test=test, **options)
+        with torch.no_grad():
+            scores = scores_of(model, self.val, self.new.start)
+        iou = {name: scores.iou[name] for name in self.val.classes[self.new.start :]}
+        runs.append({"old": scores.old, "new": scores.new, "iou": iou, **options})
+        (self.out / "results.json").write_text(json.dumps(self.results, indent=2))
+
+    def add_labelled(self, way: str, images: dict[int, list[Sample]]) -> None:
+        """Each class is labelled in its own `images` only."""
+        parts = (
+            relabel(replace(self.train, samples=holding([index], samples)), {index: index})
+            for index, samples in images.items()
+        )
+        self.add(way, replace(self.train, samples=sum(parts, ())))
+
+    def show(self) -> None:
+        supervised = self.results["all labels"][0]["new"]
+        for way, runs in self.results.items():
+            old, new = (np.array([run[key] for run in runs]) for key in ("old", "new"))
+            share = new.mean() / supervised
+            print(
+                f"{way}: old {old.mean():.1f}, new {new.mean():.1f} ({new.min():.1f} to "
+                f"{new.max():.1f} in {len(runs)} runs), {share:.0%} of supervised"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--old", type=int, required=True, help="classes in the first model")
+    parser.add_argument("--method", default="closed-form")
+    parser.add_argument("--first", type=Path, help="that model, if it is trained already")
+    parser.add_argument("--most", type=int, nargs="+", default=[1, 3], help="clusters a class")
+    parser.add_argument("--seeds", type=int, default=3, help="runs of discover")
+    parser.add_argument("--draws", type=int, default=5, help="of random images; 0 labels none")
+    parser.add_argument("--holdout", action="store_true", help="score on a fifth of train")
+    options = parser.parse_args()
+    out, train, val = options.out, *(open_split(options.data, s) for s in ("train", "val"))
+    if options.holdout:
+        train, val = (replace(train, samples=part) for part in hold_out(train.samples, 0.2))
+    old, new = range(1, options.old + 1), range(options.old + 1, len(train.classes))
+    first = options.first or foreseg.train(
+        replace(train, samples=holding(old, train.samples)),
+        out / "first",
+        classes=train.classes[1 : new.start],
+        method=options.method,
+    )
+    samples, trial = (
+        link_images(options.data, train, out / "images"),
+        Trial(first, train, val, new, out),
+    )
+    labelled = replace(train, samples=holding(new, train.samples))
+    trial.add("all labels", labelled, classes=train.classes[new.start :])
+    for seed in range(options.seeds):
+        folder = foreseg.discover(first, out / "images", out / f"found-{seed}", seed=seed)
+        counts = overlaps(folder, samples, len(train.classes))
+        for most in options.most:
+            naming = {train.classes[i]: ids for i, ids in choose(counts, new, most).items()}
+            trial.add(f"up to {most} clusters", folder, from_clusters=naming)
+        if options.draws:
+            clusters = Discovery.read(folder).clusters
+            suggested = {
+                index: [samples[name] for name in clusters[best - 1].to_label]
+                for index, (best,) in choose(counts, new, 1).items()
+            }
+            trial.add_labelled("suggested images", suggested)
+    for draw in range(options.draws):
+        # These are sure to show their class, which the suggested ones are not.
+        drawn = {
+            i: random.Random(f"{draw} {i}").sample(holding([i], train.samples), SUGGESTIONS)
+            for i in new
+        }
+        trial.add_labelled("random images", drawn)
+    trial.show()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The folder that `discover` writes. See docs/discovering.md for the format."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from foreseg.cache import digest
+from foreseg.data import Mask
+from foreseg.data.disk import existing, read_text
+from foreseg.enlarging import best_class, enlarged_labels
+from foreseg.errors import ForesegError
+from foreseg.files import write_file
+from foreseg.model import StepRecord
+from foreseg.resizing import Size
+from foreseg.tensor_files import checksum, load_tensors, save_tensors
+
+LISTING, MAPS, PAGE = "clusters.json", "maps.safetensors", "index.html"
+MAX_CLUSTERS = 255
+AGAIN = "Run `foreseg discover` again."
+
+
+class ClusterMap(NamedTuple):
+    """Where the clusters lie in one image."""
+
+    name: str
+    """The image's path inside the folder of images."""
+    digest: str
+    cells: NDArray[np.uint8]
+    """A coarse grid of cluster ids, with 0 where the model has a name for what it sees."""
+
+
+class Cluster(BaseModel):
+    id: int
+    images: int
+    size: float
+    """Its mean share of an image, over all images."""
+    coherence: float
+    """The mean cosine of its regions with their mean."""
+    similar: list[int]
+    examples: list[str]
+    to_label: list[str]
+
+
+class Discovery(BaseModel):
+    """What `clusters.json` holds."""
+
+    format_version: Literal[1] = 1
+    images: str
+    """The folder of images. A relative path starts at the folder of this file."""
+    model: str
+    model_mark: str
+    classes: list[str]
+    seed: int
+    unreadable: list[str]
+    maps_checksum: str = ""
+    clusters: list[Cluster]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = existing(folder) / LISTING
+        if not path.is_file():
+            raise ForesegError(
+                f"{folder} has no {LISTING}. --from-clusters takes the folder that "
+                "`foreseg discover` wrote, in place of labelled data."
+            )
+        try:
+            return cls.model_validate(json.loads(read_text(path)))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join(map(str, fault["loc"])) or "as a whole"
+            raise ForesegError(f"{path} is damaged: {where}: {fault['msg']}. {AGAIN}") from error
+        except ValueError as error:
+            raise ForesegError(f"{path} is not valid JSON: {error}. {AGAIN}") from error
+
+    def read_maps(self, folder: Path) -> list[ClusterMap]:
+        tensors = load_tensors(folder / MAPS, AGAIN)
+        if checksum(tensors) != self.maps_checksum:
+            raise ForesegError(f"{folder / MAPS} and {LISTING} are from different runs. {AGAIN}")
+        images, shapes = json.loads(tensors["images"].numpy().tobytes()), tensors["shapes"].numpy()
+        grids = np.split(tensors["cells"].numpy(), shapes.prod(1).cumsum()[:-1])
+        return [
+            ClusterMap(name, content, cells.reshape(shape))
+            for (name, content), cells, shape in zip(images, grids, shapes, strict=True)
+        ]
+
+    def write(self, folder: Path, maps: Sequence[ClusterMap]) -> None:
+        images = json.dumps([(found.name, found.digest) for found in maps]).encode()
+        tensors = {
+            "images": torch.frombuffer(bytearray(images), dtype=torch.uint8),
+            "shapes": torch.tensor([found.cells.shape for found in maps]),
+            "cells": torch.from_numpy(np.concatenate([found.cells.ravel() for found in maps])),
+        }
+        save_tensors(folder / MAPS, tensors)
+        values = self.model_dump() | {"maps_checksum": checksum(tensors)}
+        write_file(folder / LISTING, json.dumps(values, indent=2).encode(), durable=True)
+
+
+def mark(step: StepRecord) -> str:
+    """Tells the model that ended with `step` from others, wherever its folder goes."""
+    return digest(step.recipe)
+
+
+def as_mask(cells: NDArray[np.integer], size: Size) -> Mask:
+    """A grid of labels at an image's `size`, with its corners rounded off."""
+    labels, places = torch.tensor(cells).unique(return_inverse=True)
+    votes = F.one_hot(places).permute(2, 0, 1)[None].float()
+    return labels.short().numpy()[enlarged_labels(best_class, votes, size)[0].numpy()]
