@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from tiny import NEW, command, tiny
+from torch import nn
 
 import foreseg
 from foreseg import ForesegError
@@ -90,6 +91,13 @@ def test_a_first_model_with_no_loop_has_a_report(first_model, scenes, tmp_path):
     page = foreseg.report(first_model("closed-form"), tmp_path, data=scenes, images=2)
     assert sections(page) >= {"scores", "predictions", "fitness", "left-out"}
     assert "no training curves" in page.read_text()
+
+
+def test_an_imported_model_has_a_report(scenes, tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 1))
+    model = foreseg.import_model(module, tmp_path / "model", classes="background,house,tree")
+    page = foreseg.report(model, data=scenes, images=2)
+    assert sections(page) >= {"scores", "lineage", "predictions", "fitness"}
 
 
 def test_damaged_curves_are_named(first_model, tmp_path):

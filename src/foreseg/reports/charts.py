@@ -20,6 +20,8 @@ _COLOURS = (
     "#a06a4f", "#e377c2", "#8b939c", "#b0ad18", "#17b3c4",
 )  # fmt: skip
 _DASHES = "solid", "dashed", "dotted"
+_LOG_TICKS = {300: (1,), 15: (1, 2, 5), 4: (1, 2, 3, 5, 7), 0: (1, 1.5, 2, 3, 4, 5, 6, 7, 8, 9)}
+"""Where a decade has ticks, by the least ratio of an axis's ends."""
 _INK = "#010101"  # stands for the page's text colour
 _STYLE = {
     "svg.fonttype": "none",
@@ -69,7 +71,7 @@ def line_chart(
         if top is None:
             axes.set_yscale("log")
             low, high = axes.get_ylim()
-            subs = (1,) if high / low > 100 else (1, 2, 5) if high / low > 4 else range(1, 10)
+            subs = next(subs for ratio, subs in _LOG_TICKS.items() if high / low > ratio)
             axes.yaxis.set_major_locator(LogLocator(subs=subs, numticks=7))
             axes.yaxis.set_minor_locator(NullLocator())
             axes.yaxis.set_major_formatter("{x:g}")

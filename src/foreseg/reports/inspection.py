@@ -146,7 +146,7 @@ class Inspection:
         """With the earliest model of the plainest `prelearn`, to which the most lies ahead."""
         ours = (run for run in runs if run.name == Prelearn.name)
         if not (run := min(ours, key=lambda run: len(run.method), default=None)):
-            self.left_out.append("Segments: they are those of prelearn, which is not among these.")
+            self.left_out.append("Segments: they need a model trained by prelearn.")
             return
         folders = (run.folder / step.model for step in run.steps)
         model = Model(next(f for f in folders if (f / DESCRIPTION).is_file()), self.device)

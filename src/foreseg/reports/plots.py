@@ -73,7 +73,7 @@ def convergence(runs: Sequence[Run], series: dict[str, int]) -> Plot | None:
         f"{group} classes": {m: epoch_scores(seeds, f"iou/{group}") for m, seeds in methods.items()}
         for group in ("new", "old", "all")
     }
-    return _of_scores(panels, runs, series, "iterations since step 1")
+    return _of_scores(panels, runs, series, "iterations")
 
 
 def loss_lines(run: Run) -> dict[str, Line]:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -103,6 +104,7 @@ class Run(BaseModel):
         for folder in (self.folder / step.model for step in self.steps):
             try:
                 stages = read_curves(folder / "curves")
+                stages = {n: sorted(p, key=itemgetter("iteration")) for n, p in stages.items()}
             except (ValueError, KeyError, TypeError) as error:
                 raise ForesegError(
                     f"{folder / 'curves'} is damaged: {error!r}. Delete it; the model stays whole."

@@ -65,7 +65,7 @@ def read_model(folder: Path, data: Data | None, device: str | None) -> Subject:
     protocol: dict[str, Any] = {}
     tests, left_out = None, []
     if data is None:
-        left_out = ["Scores, predictions and all else that needs labelled images. Give --data."]
+        left_out = ["Scores, predictions and all else that needs labelled images: give --data."]
     else:
         split = open_split(data, "val")
         scores = score(model, split, "whole images")
