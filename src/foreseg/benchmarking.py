@@ -71,7 +71,7 @@ def benchmark(
     ranks.on_leader(lambda: folder.enter(entrants, source))
     if results := folder.work(runs):
         show_results(results)
-    if design.report and len(results) == len(runs) > 0 and ranks.count() == 1:
+    if design.report and len(results) == len(runs) > 0:
         foreseg.report(out, device=device)
     return results
 
