@@ -44,9 +44,7 @@ class Gaussians:
 
     def absorb(self, points: Tensor, labels: Tensor, weight: float) -> None:
         """Merge in labelled `points`, each standing for `weight` cells."""
-        nearest = self._nearest(points, self.classes == BACKGROUND)
-        clusters = int((self.classes == BACKGROUND).sum())
-        components = torch.where(labels == BACKGROUND, nearest, clusters + labels - 1)
+        components = self.components(points, labels)
         for index in components.unique().tolist():
             own = points[components == index]
             self.counts[index] += weight * len(own)
@@ -54,6 +52,12 @@ class Gaussians:
             self.means[index] += share * shift
             spread = torch.cov(own.T, correction=0) + (1 - share) * torch.outer(shift, shift)
             self.covariances[index].lerp_(spread, share)
+
+    def components(self, points: Tensor, labels: Tensor) -> Tensor:
+        """The component of each labelled point: its class's, or the nearest of the background's."""
+        nearest = self._nearest(points, self.classes == BACKGROUND)
+        clusters = int((self.classes == BACKGROUND).sum())
+        return torch.where(labels == BACKGROUND, nearest, clusters + labels - 1)
 
     def give_way(self, points: Tensor, weight: float, parent: int) -> None:
         """Take a new class's `points` off the components of `parent` that they lie nearest to."""

@@ -24,10 +24,16 @@ from foreseg.scenario import class_ids, contents, relabel
 from foreseg.settings import Settings
 from foreseg.step import Step
 
+UNKNOWN_IMAGES = 1000
+"""How many images a model that was trained elsewhere is taken to have seen."""
+
 
 @dataclass
 class Lesson:
-    """A step to be taught: the `labelled` classes of `split`, to a `parent` model or a new one."""
+    """A step to be taught: the `labelled` classes of `split`, to a `parent` model or a new one.
+
+    With no class labelled, it prepares the parent for classes to come.
+    """
 
     method: type[Method]
     preset: str
@@ -40,6 +46,8 @@ class Lesson:
     """A first step that trained the very network that this one would, for it to take over."""
     examine: Callable[[Network], dict[str, float]] | None = None
     """Gives the scores to record after each epoch."""
+    handed_on: Settings | None = None
+    """The settings that the next step continues with, if they are not this one's."""
 
     def __post_init__(self) -> None:
         self.names = [self.split.classes[index] for index in self.labelled]
@@ -56,7 +64,8 @@ class Lesson:
             for new, old in self.carved_from.items()
         }
         self.samples = relabel(self.split, self.ids)
-        if not any(sample.present for sample in self.samples):
+        prepares = self.parent and not self.labelled
+        if not prepares and not any(sample.present for sample in self.samples):
             wanted = ", ".join(self.names) or "any class"
             raise ForesegError(f"No training image of {self.split.source} has a pixel of {wanted}.")
 
@@ -75,12 +84,13 @@ class Lesson:
     def teach(self, out: Path, device: str | None, overwrite: bool = False) -> Path:
         """Train and write the model, or finish doing so if an earlier run was cut short."""
         hardware, target = Hardware.choose(device, self.settings.precision), out.resolve()
-        if ranks.on_leader(lambda: self._is_done(target, overwrite)):
+        source = self.parent.folder if self.parent else None
+        if ranks.on_leader(lambda: is_done(target, self.recipe, source, overwrite)):
             say(f"{out} is already trained, from the same data and settings.")
             return out
         self.method.check(self.settings, self.step(hardware, RunFolder(target)))
         say(
-            f"Learning {', '.join(self.names)} from {len(self.samples)} images: method "
+            f"Learning {', '.join(self.names) or 'ahead'} from {len(self.samples)} images: method "
             f"{self.method.name}, preset {self.preset}, backbone {self.settings.backbone}, "
             f"on {hardware.device}."
         )
@@ -92,6 +102,8 @@ class Lesson:
                 parts = method.adopt(twin.read_network().to(hardware.device), twin.read("state"))
             else:
                 parts = method.learn(state)
+            if not self.labelled and method.step.memory and self.parent:
+                parts["memory"] = self.parent.read("memory")  # unlabelled images do not join it
             parts["weights"] = method.network.state_dict()
             write = partial(write_model, description=self._describe(method), parts=parts)
             ranks.on_leader(lambda: run.publish(write, target))
@@ -112,7 +124,8 @@ class Lesson:
             network = parent.read_network()
         else:
             weights = "random" if self.twin else settings.weights
-            network = self.method.network_type(settings, step.classes, weights)
+            build = getattr(self.method, "first_network", self.method.network_type)
+            network = build(settings, step.classes, weights)
         inherits = parent and parent.description.method == self.method.name
         state = parent.read("state") if parent and inherits else {}
         return self.method(network.to(hardware.device), settings, step), state
@@ -128,7 +141,7 @@ class Lesson:
             names=tuple(self.classes),
             hardware=hardware,
             run=run,
-            earlier_images=max((record.images for record in lineage), default=0),
+            earlier_images=max((r.images or UNKNOWN_IMAGES for r in lineage), default=0),
             carved=self.carved,
             layout=self.split.layout,
             earlier_classes=tuple(len(record.added) for record in lineage if record.added),
@@ -156,27 +169,26 @@ class Lesson:
             network=method.network.kind,
             method=self.method.name,
             preset=self.preset,
-            settings=self.settings.model_dump(mode="json"),
+            settings=(self.handed_on or self.settings).model_dump(mode="json"),
             lineage=[*(self.parent.description.lineage if self.parent else []), record],
         )
 
-    def _is_done(self, out: Path, overwrite: bool) -> bool:
-        """Whether `out` already is this lesson's model. Refuses one that holds anything else."""
-        if self.parent:
-            source = self.parent.folder.resolve()
-            if source.is_relative_to(out) or out.is_relative_to(source):
-                raise ForesegError(
-                    f"{source} is the input, which never changes. Choose another --out."
-                )
-        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-            return False
-        if not (out / DESCRIPTION).is_file():
-            raise ForesegError(f"{out} exists and is not a model. Choose another --out.")
-        if overwrite:
-            return False
-        if changes := differences(Description.read(out).lineage[-1].recipe, self.recipe):
-            raise ForesegError(
-                f"{out} already holds a different model: {changes}. "
-                "Choose another --out, or replace it with --overwrite."
-            )
-        return True
+
+def is_done(out: Path, recipe: Recipe, source: Path | None, overwrite: bool) -> bool:
+    """Whether `out` already is the model of `recipe`. Refuses one that holds anything else."""
+    if source and (source.resolve().is_relative_to(out) or out.is_relative_to(source.resolve())):
+        raise ForesegError(
+            f"{source.resolve()} is the input, which never changes. Choose another --out."
+        )
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return False
+    if not (out / DESCRIPTION).is_file():
+        raise ForesegError(f"{out} exists and is not a model. Choose another --out.")
+    if overwrite:
+        return False
+    if changes := differences(Description.read(out).lineage[-1].recipe, recipe):
+        raise ForesegError(
+            f"{out} already holds a different model: {changes}. "
+            "Choose another --out, or replace it with --overwrite."
+        )
+    return True

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from foreseg import ranks
 from foreseg.augment import crop_maps
 from foreseg.auxiliary import AuxiliaryClassifier
-from foreseg.batches import Batch, Batches, MapReader, at_stride
+from foreseg.batches import Batch, Batches, MapReader, at_stride, per_epoch
 from foreseg.data.sample import BACKGROUND
 from foreseg.errors import ForesegError
+from foreseg.loop import MAIN
 from foreseg.losses.contrast import (
     NO_SEGMENT,
     Bank,
@@ -26,7 +27,6 @@ from foreseg.losses.contrast import (
 from foreseg.methods.base import Tensors
 from foreseg.methods.baseline import Baseline, Distilling
 from foreseg.networks.base import Frozen, Growing, Network
-from foreseg.networks.deeplab import DeepLab
 from foreseg.segments.affinity import affinity_segments
 from foreseg.segments.visual import VisualSegments
 from foreseg.settings import LoopSettings, Scope
@@ -37,6 +37,8 @@ CLASS_SLOTS = 12
 """How many of an image's labelled classes serve as negative segments."""
 CLUSTERED_IMAGES = 2048
 """At most about this many images give their segments to the auxiliary clusters."""
+PREPARING_SHARE = 0.25
+"""Of a first step's `iterations`, those that a step with no labels runs."""
 
 
 class Prelearning(LoopSettings):
@@ -77,9 +79,10 @@ class Prelearn(Baseline):
     selected: Tensor
     """(images, side, side): S_f of each whole image, as chosen before this epoch."""
 
-    def __init__(self, network: DeepLab, settings: PrelearnSettings, step: Step) -> None:
+    def __init__(self, network: Growing, settings: PrelearnSettings, step: Step) -> None:
         super().__init__(network, settings, step)
-        width, self.side = settings.head_width, settings.crop // settings.embedding_stride
+        width = network.classifier.in_channels
+        self.side = settings.crop // settings.embedding_stride
         self.projection = nn.Sequential(
             nn.Conv2d(width, width, 1), nn.ReLU(), nn.Conv2d(width, settings.embedding_width, 1)
         )
@@ -95,6 +98,13 @@ class Prelearn(Baseline):
         self.register_buffer("selected", torch.full(shape, NO_SEGMENT, dtype=torch.int8))
         self.to(step.hardware.device)
 
+    @classmethod
+    def schedule(cls, settings: Any, step: Step) -> dict[str, int]:
+        if step.is_first or step.labelled:
+            return super().schedule(settings, step)
+        fixed = math.ceil((settings.iterations or 0) * PREPARING_SHARE)
+        return {MAIN: fixed or settings.epochs * per_epoch(settings, step)}
+
     def maps(self) -> dict[str, MapReader]:
         if not self.settings.visual:
             return {}
@@ -109,6 +119,8 @@ class Prelearn(Baseline):
             self.projection.load_state_dict(under("projection.", state))
             auxiliary = under("auxiliary.", state)
             self.auxiliary.load_state_dict(auxiliary | {"earlier": auxiliary["sums"]})
+        if self.is_preparing:
+            return
         if self.settings.init != "auxiliary":
             super().add_rows(batches, state)
         elif state:
@@ -119,7 +131,8 @@ class Prelearn(Baseline):
         else:
             raise ForesegError(
                 "This model was not trained by prelearn, so it has no auxiliary classifier to "
-                "start new classes from. Add --set init=mib."
+                "start new classes from. `foreseg prepare MODEL IMAGES --method prelearn` learns "
+                "one from unlabelled images. To do without, add --set init=mib."
             )
 
     @torch.no_grad()
@@ -195,9 +208,21 @@ class Prelearn(Baseline):
         return network
 
     def lr_factor(self, parameter: str) -> float:
-        if parameter.startswith("auxiliary."):
-            return self.settings.auxiliary_lr_factor
-        return super().lr_factor(parameter)
+        factor = self.settings.auxiliary_lr_factor if parameter.startswith("auxiliary.") else None
+        if self.is_preparing and not parameter.startswith("network."):  # as in a first step
+            return (factor or 1) * self.settings.lr / self.settings.later_lr
+        return factor or super().lr_factor(parameter)
+
+    @property
+    def is_preparing(self) -> bool:
+        """Whether the step labels nothing, so that it has only its teacher to match."""
+        return not (self.step.is_first or self.step.labelled)
+
+    @property
+    def alpha(self) -> float:
+        if self.is_preparing and self.settings.alpha is None:
+            return self.settings.one_class_alpha
+        return super().alpha
 
     @property
     def prior_shift(self) -> float:
@@ -221,7 +246,7 @@ class Prelearn(Baseline):
         """(new classes, width): the mean feature of each new class's labelled pixels."""
         step = self.step
         added = step.classes - step.old_classes
-        sums = self.network.rows.new_zeros(added, self.settings.head_width + 1)
+        sums = self.network.rows.new_zeros(added, self.network.classifier.in_channels + 1)
         for batch in batches.whole(ranks.my_share(range(len(step.samples)))):
             members = membership(self._at_grid(batch.labels) - step.old_classes, added)
             features = self._pixels(network(batch.images).features)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -13,30 +13,33 @@ from torch import Tensor, nn
 from foreseg import ranks
 from foreseg.batches import Batch, Batches, at_stride
 from foreseg.configuration import resolve
+from foreseg.console import say
 from foreseg.data import BACKGROUND, IGNORE
 from foreseg.enlarging import enlarged_losses
+from foreseg.errors import ForesegError
 from foreseg.gaussians import Gaussians
 from foreseg.loop import seed_torch
 from foreseg.losses.pixel import mean_factor, unbiased_cross_entropy
 from foreseg.methods.base import Tensors
 from foreseg.methods.looping import LoopMethod
 from foreseg.methods.prelearn import Prelearn, Prelearning, PrelearnSettings
-from foreseg.networks.base import Frozen
+from foreseg.networks.base import Frozen, Network
 from foreseg.networks.deeplab import DeepLab
-from foreseg.networks.wide import WideDeepLab, WideSettings, join_stages
+from foreseg.networks.imported import Imported
+from foreseg.networks.wide import Wide, WideDeepLab, WideSettings, join_stages
+from foreseg.probing import Probe, absorb, sample_points
 from foreseg.settings import LoopSettings, Scope
+from foreseg.step import Step
 
 CELLS = 2**16
 """About how many feature cells a step's statistics are taken from."""
 POOL, REPLAYED = 2**15, 1024
 """Samples drawn from the Gaussians before a step, and of these, those replayed in an iteration."""
+_FIXED = {"memory": 0, "ample_share": 0, "freeze_norm": True}
 
 
 class PrelearnStatsSettings(WideSettings, Prelearning):
     later_lr: Annotated[PositiveFloat, Scope.LATER] = 0.1
-    memory: Literal[0] = 0
-    ample_share: Annotated[Literal[0], Scope.LATER] = 0
-    freeze_norm: Annotated[Literal[True], Scope.LATER] = True
     background_clusters: Annotated[PositiveInt, Scope.FIRST] = 32
     replay_weight: Annotated[NonNegativeFloat, Scope.LATER] = 5.0
     give_way: Annotated[bool, Scope.LATER] = True
@@ -50,13 +53,17 @@ class PrelearnStatsSettings(WideSettings, Prelearning):
 
 
 class PrelearnStats(LoopMethod):
-    """A later step trains only the rows of the classes that it labels."""
+    """A later step trains only the rows of the classes that it labels.
+
+    One that labels none gathers statistics, under the labels that the model itself gives.
+    """
 
     name = "prelearn-stats"
     schema = PrelearnStatsSettings
-    network_type = needs = WideDeepLab
+    network_type = WideDeepLab
+    first_network = DeepLab
+    """What the first step trains, and then widens."""
     first_step_as = "prelearn"
-    network: WideDeepLab
     settings: PrelearnStatsSettings
     pool: Tensor
     pool_classes: Tensor
@@ -65,40 +72,100 @@ class PrelearnStats(LoopMethod):
 
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
-        return {"ample_share": 0}
+        return dict(_FIXED)
+
+    @classmethod
+    def accepts(cls, network_type: type[Network]) -> bool:
+        return network_type is DeepLab or issubclass(network_type, Wide)
+
+    @classmethod
+    def check(cls, settings: Any, step: Step) -> None:
+        if given := [name for name, value in _FIXED.items() if getattr(settings, name) != value]:
+            raise ForesegError(
+                f"{cls.name} keeps statistics in place of images, and never moves the features. "
+                f"Leave out {' and '.join(given)}, or choose another --method."
+            )
 
     def learn(self, state: Tensors) -> dict[str, Tensors]:
         settings, step = self.settings, self.step
-        if not step.is_first:
+        state = {name: tensor.to(step.hardware.device) for name, tensor in state.items()}
+        if step.is_first:
+            first = resolve(PrelearnSettings, settings.model_dump(), {})
+            Prelearn(self.network, first, step).learn({})
+        elif isinstance(self.network, Imported):
+            return {"state": self._probe(self.network, state)}
+        elif state and step.labelled:
             return super().learn(state)
-        seed_torch(settings.seed, step.old_classes)
-        plain = DeepLab(settings, step.classes, settings.weights).to(step.hardware.device)
-        Prelearn(plain, resolve(PrelearnSettings, settings.model_dump(), {}), step).learn({})
-        return self.adopt(plain, {})
+        elif state:
+            batches = Batches(step, settings, {})
+            self.frozen, self.gaussians = Frozen(self.network, step.hardware), Gaussians(**state)
+            points, labels, weight = self._sample_cells(lambda x: self.frozen(x).features, batches)
+            self.gaussians.absorb(points, self._guessed(points, labels), weight)
+            return {"state": vars(self.gaussians)}
+        elif step.labelled:
+            raise ForesegError(
+                f"This model lacks the statistics that {self.name} adds classes with. `foreseg "
+                "prepare MODEL IMAGES --out NEW` builds them from unlabelled images."
+            )
+        return self.adopt(self.network, {})
 
     def adopt(self, network: DeepLab, state: Tensors) -> dict[str, Tensors]:
-        plain, network, settings, step = network, self.network, self.settings, self.step
-        network.backbone, network.head = plain.backbone, plain.head
-        weights, biases = plain.rows.split(settings.head_width, 1)
-        network.set_rows(torch.cat([F.pad(weights, (0, settings.side_width)), biases], 1))
-
-        frozen = Frozen(network, step.hardware).network
+        settings, step = self.settings, self.step
+        self.network = wide = WideDeepLab.around(network, settings)
+        frozen = Frozen(wide, step.hardware).network
 
         def unreduced(images: Tensor) -> Tensor:
             stages = frozen.encode(images)
             return torch.cat([frozen.head(stages[-1]).float(), join_stages(stages)], 1)
 
         points, labels, weight = self._sample_cells(unreduced, Batches(step, settings, {}))
-        head, stages = points.tensor_split([settings.head_width], 1)
-        network.fit_side(stages)
-        points = torch.cat([head, network.side(stages[..., None, None]).detach().flatten(1)], 1)
-        background = points[labels == BACKGROUND]
-        gaussians = Gaussians.clustering(
-            background if len(background) else points, settings.background_clusters
-        )
-        gaussians.grow(step.classes)
+        wide.fit_side(points[:, settings.head_width :])
+        points = wide.reduce(points)
+        labels = labels if step.is_first else self._guessed(points, labels)
+        gaussians = self._clustered(points, labels)
         gaussians.absorb(points[labels != IGNORE], labels[labels != IGNORE], weight)
         return {"state": vars(gaussians)}
+
+    def _probe(self, network: Imported, state: Tensors) -> Tensors:
+        """Any step on an imported network. The first to see images fits its side path."""
+        settings, step = self.settings, self.step
+        if step.labelled and not state:
+            say(
+                "This model knows no images but these, so its new classes are learned cautiously. "
+                "`foreseg prepare` first shows it unlabelled images of everything else."
+            )
+        points = sample_points(network, step, settings.seed)
+        seed_torch(settings.seed, step.old_classes)
+        head_width = network.classifier.in_channels - network.side.out_channels
+        if not (state or network.rows[:, head_width:-1].any()):
+            network.fit_side(points.features[:, head_width:])
+        points = points._replace(features=network.reduce(points.features))
+        if state:
+            known = Gaussians(**state)
+        else:
+            known = self._clustered(points.features, self._guessed(points.features, points.labels))
+        if step.labelled:
+            probe = Probe(network.rows, step.labelled, step.carved, head_width)
+            network.set_rows(probe.fit(points, known, settings.replay_weight))
+        known.grow(step.classes)
+        absorb(known, points, self._guessed(points.features, points.labels))
+        return vars(known)
+
+    def _clustered(self, points: Tensor, labels: Tensor) -> Gaussians:
+        """Empty Gaussians for the network's classes, with the background's placed on `points`."""
+        background = points[labels == BACKGROUND]
+        gaussians = Gaussians.clustering(
+            background if len(background) else points, self.settings.background_clusters
+        )
+        gaussians.grow(self.network.classifier.out_channels)
+        return gaussians
+
+    def _guessed(self, points: Tensor, labels: Tensor) -> Tensor:
+        """`labels`, in whose background the network chooses among the classes not labelled."""
+        rows = self.network.rows
+        guesses = F.linear(points, rows[:, :-1], rows[:, -1])
+        guesses[:, [c for c in self.step.labelled if c < len(rows)]] = -torch.inf
+        return torch.where(labels == BACKGROUND, guesses.argmax(1), labels)
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         step, device = self.step, self.step.hardware.device
@@ -142,10 +209,8 @@ class PrelearnStats(LoopMethod):
 
     def end_step(self, batches: Batches) -> Tensors:
         self.network = self.snapshot()
-        rows = self.network.rows
         points, labels, weight = self.cells
-        guesses = F.linear(points, rows[:, :-1], rows[:, -1]).masked_fill(~self.others, -torch.inf)
-        labels = torch.where(labels == BACKGROUND, guesses.argmax(1), labels)
+        labels = self._guessed(points, labels)
         self.gaussians.grow(self.step.classes)
         self.gaussians.absorb(points[labels != IGNORE], labels[labels != IGNORE], weight)
         return vars(self.gaussians)

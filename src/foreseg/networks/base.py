@@ -42,7 +42,7 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone
         for name, default in ("mean", IMAGENET_DEFAULT_MEAN), ("std", IMAGENET_DEFAULT_STD):
-            values = torch.tensor(backbone.pretrained_cfg.get(name, default))
+            values = torch.tensor(getattr(backbone, "pretrained_cfg", {}).get(name, default))
             self.register_buffer(name, 255 * values[:, None, None])
 
     @classmethod

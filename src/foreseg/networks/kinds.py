@@ -2,7 +2,10 @@
 
 from foreseg.methods import METHODS
 from foreseg.networks.base import Network
+from foreseg.networks.imported import Imported
+from foreseg.networks.wide import WideDeepLab
 
 
 def network_types() -> dict[str, type[Network]]:
-    return {method.network_type.kind: method.network_type for method in METHODS.values()}
+    first = (method.network_type for method in METHODS.values())
+    return {network.kind: network for network in (*first, WideDeepLab, Imported)}

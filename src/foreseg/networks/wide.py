@@ -1,12 +1,13 @@
-"""DeepLab-V3 whose classifier also sees the backbone, past the head."""
+"""Networks whose classifier also sees the backbone, past the head."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import torch
 import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from foreseg.networks.base import Growing
 from foreseg.networks.deeplab import DeepLab
 from foreseg.settings import LoopSettings, Scope
 
@@ -16,31 +17,29 @@ class WideSettings(LoopSettings):
     """How many principal components of the backbone's last two stages the classifier gets."""
 
 
-class WideDeepLab(DeepLab):
+class Wide(Growing):
     """The head keeps little of what its classes did not need, while the backbone still has it.
 
-    A class that is added to fixed features gets its room from this side path.
+    A class that is added to fixed features gets its room from a side path, which reads the
+    backbone's last stages and gives the last of the classifier's inputs.
     """
 
-    kind = "wide-deeplab"
-    schema = WideSettings
+    side: nn.Conv2d
+    stage_channels: list[int]
 
-    def __init__(self, settings: WideSettings, classes: int, weights: str) -> None:
-        super().__init__(settings, classes, weights)
-        self.side = nn.Conv2d(sum(self.backbone.feature_info.channels()), settings.side_width, 1)
-        self.classifier = nn.Conv2d(settings.head_width + settings.side_width, classes, 1)
-
-    def decode(self, stages: list[Tensor]) -> Tensor:
-        return torch.cat([super().decode(stages), self.side(join_stages(stages))], 1)
+    def reduce(self, points: Tensor) -> Tensor:
+        """From (n, channels) vectors of the head and then the stages to the classifier's input."""
+        head, stages = points.tensor_split([-self.side.in_channels], 1)
+        return torch.cat([head, self.side(stages[..., None, None]).detach().flatten(1)], 1)
 
     @torch.no_grad()
     def fit_side(self, points: Tensor) -> None:
-        """Make the side path the leading components of (n, channels) `join_stages` vectors.
+        """Make the side path the leading components of (n, channels) vectors of the stages.
 
         They are half whitened, so that gradient descent reaches the small ones without their noise
         taking over.
         """
-        stages = points.split(self.backbone.feature_info.channels(), 1)
+        stages = points.split(self.stage_channels, 1)
         scale = torch.cat([s.std(correction=0).clamp(min=1e-6).expand(s.shape[1]) for s in stages])
         variances, basis = torch.linalg.eigh(torch.cov((points / scale).T, correction=0).double())
         count = min(self.side.out_channels, len(basis))
@@ -50,6 +49,32 @@ class WideDeepLab(DeepLab):
         self.side.load_state_dict(
             {"weight": weight[..., None, None], "bias": -weight @ points.mean(0)}
         )
+
+
+class WideDeepLab(DeepLab, Wide):
+    kind = "wide-deeplab"
+    schema = WideSettings
+
+    def __init__(self, settings: WideSettings, classes: int, weights: str) -> None:
+        super().__init__(settings, classes, weights)
+        self.stage_channels = self.backbone.feature_info.channels()
+        self.side = nn.Conv2d(sum(self.stage_channels), settings.side_width, 1)
+        self.classifier = nn.Conv2d(settings.head_width + settings.side_width, classes, 1)
+
+    @classmethod
+    def around(cls, plain: DeepLab, settings: WideSettings) -> Self:
+        """`plain`, with a side path that no class uses yet."""
+        weights, biases = plain.rows.split(settings.head_width, 1)
+        with torch.device("meta"):
+            network = cls(settings, len(weights), "random")
+        network.backbone, network.head = plain.backbone, plain.head
+        network.mean, network.std = plain.mean, plain.std
+        network.side.to_empty(device=weights.device).reset_parameters()
+        network.set_rows(torch.cat([F.pad(weights, (0, settings.side_width)), biases], 1))
+        return network
+
+    def decode(self, stages: list[Tensor]) -> Tensor:
+        return torch.cat([super().decode(stages), self.side(join_stages(stages))], 1)
 
 
 def join_stages(stages: list[Tensor]) -> Tensor:

@@ -1,0 +1,196 @@
+"""The libraries whose models can be imported from files, and what each says of its models."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torchvision
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models import get_pretrained_cfg
+from torch import Tensor, nn
+
+from foreseg.configuration import look_up
+from foreseg.data.disk import existing
+from foreseg.data.documents import read_json
+from foreseg.data.findings import some
+from foreseg.errors import ForesegError
+from foreseg.foreign.checkpoints import fill, read_weights
+from foreseg.foreign.tracing import first_line
+from foreseg.resizing import Size
+
+Levels = tuple[float, ...]
+"""One value for each of red, green and blue, on a scale from 0 to 1."""
+
+_HALVES = (0.5,) * 3, (0.5,) * 3
+_SMP_NORMALISATIONS: dict[str, tuple[Levels, Levels]] = {
+    "inception": _HALVES,
+    "xception": _HALVES,
+    "dpn": ((124 / 255, 117 / 255, 104 / 255), (1 / (0.0167 * 255),) * 3),
+}
+"""By the start of their names, the encoders that do not take ImageNet's."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model, and what its own files say about its use."""
+
+    model: nn.Module
+    mean: Levels = IMAGENET_DEFAULT_MEAN
+    std: Levels = IMAGENET_DEFAULT_STD
+    classes: Mapping[int, str] | None = None
+    size: int | Size | None = None
+
+
+def open_source(
+    model: str | Path | nn.Module,
+    architecture: str | None,
+    encoder: str | None,
+    options: Mapping[str, Any],
+) -> Source:
+    if isinstance(model, nn.Module) or not Path(model).is_file():
+        source = _described(model) if isinstance(model, nn.Module) else _from_folder(model)
+        if architecture or encoder or options:
+            raise ForesegError(
+                "This model describes itself. Leave out --architecture, --encoder and --option."
+            )
+        return source
+    path, known = Path(model), torchvision.models.list_models(torchvision.models.segmentation)
+    if architecture is None:
+        raise ForesegError(
+            f"{path} does not say what its weights are for. Give torchvision's --architecture "
+            f"({', '.join(known)}), or that of segmentation_models.pytorch with its --encoder. "
+            "For a model saved by `save_pretrained`, give its folder."
+        )
+    if encoder:
+        return _from_smp(path, {"arch": architecture, "encoder_name": encoder, **options})
+    if options or architecture.lower() not in known:
+        raise ForesegError(
+            f"Without --encoder, --architecture is one of torchvision's, which take no --option: "
+            f"{', '.join(known)}. For segmentation_models.pytorch, add the --encoder."
+        )
+    weights = read_weights(path, "classifier")
+    outputs = _outputs(weights, "classifier.")
+    network = torchvision.models.get_model(architecture, weights_backbone=None, num_classes=outputs)
+    fill(network, weights, path, f"Is it really a {architecture}?")
+    return Source(network)
+
+
+def _described(model: nn.Module) -> Source:
+    config: Any = getattr(model, "config", None)
+    if isinstance(config, dict) and isinstance(config.get("encoder_name"), str):
+        return Source(model, *_smp_normalisation(config))
+    labels = getattr(config, "id2label", None) or {}
+    named = labels and not all(re.fullmatch(r"LABEL_\d+", str(name)) for name in labels.values())
+    return Source(model, classes={int(i): str(n) for i, n in labels.items()} if named else None)
+
+
+def _from_folder(name: str | Path) -> Source:
+    folder = Path(name)
+    if not folder.exists() and isinstance(name, str) and _is_hub_name(name):
+        folder = _download(name)
+    path = existing(folder) / "config.json"
+    if not path.is_file():
+        raise ForesegError(
+            f"{name} has no config.json, so `save_pretrained` did not write it. Give the weights "
+            "file itself, with --architecture."
+        )
+    config = read_json(path)
+    if isinstance(config, dict) and "_model_class" in config:
+        arguments = {key: value for key, value in config.items() if not key.startswith("_")}
+        weights = existing(folder / "model.safetensors")
+        return _from_smp(weights, arguments | {"arch": config["_model_class"]})
+    if isinstance(config, dict) and config.get("model_type") == "segformer":
+        return _from_segformer(folder)
+    raise ForesegError(
+        f"{path} describes neither a SegFormer nor a model of segmentation_models.pytorch. Load "
+        "the model in Python, and give it to `foreseg.import_model`."
+    )
+
+
+def _is_hub_name(name: str) -> bool:
+    is_path = Path(name).parent.exists() or name.endswith((".pt", ".pth", ".ckpt", ".safetensors"))
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not is_path
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(name, allow_patterns="pytorch_model*.bin")
+    except Exception as error:  # the hub client passes on those of its HTTP library
+        raise ForesegError(
+            f"{name} is not a file or a folder, and the Hugging Face Hub does not give it: "
+            f"{first_line(error)}"
+        ) from error
+    return folder
+
+
+def _from_smp(path: Path, arguments: dict[str, Any]) -> Source:
+    smp = _library("segmentation_models_pytorch", "smp")
+    look_up("architecture", str(arguments["arch"]).lower(), smp.MODEL_ARCHITECTURES_MAPPING)
+    weights = read_weights(path, "segmentation_head")
+    fixed = {"encoder_weights": None, "aux_params": None}
+    try:
+        model = smp.create_model(
+            **{"classes": _outputs(weights, "segmentation_head.")} | arguments | fixed
+        )
+    except Exception as error:  # smp and timm each have their own for a wrong argument
+        raise ForesegError(f"Cannot build the model of {path}: {first_line(error)}") from error
+    advice = "Check --architecture and --encoder, and give other arguments as --option NAME=VALUE."
+    fill(model, weights, path, advice)
+    return Source(model, *_smp_normalisation(arguments))
+
+
+def _smp_normalisation(arguments: Mapping[str, Any]) -> tuple[Levels, Levels]:
+    """That of the encoder's pretrained weights. smp itself would ask the Hub."""
+    encoder = arguments.get("encoder_name", "")
+    if encoder.startswith("tu-") and (known := get_pretrained_cfg(encoder.removeprefix("tu-"))):
+        return known.mean, known.std
+    if arguments.get("encoder_weights") == "advprop":
+        return _HALVES
+    found = (levels for start, levels in _SMP_NORMALISATIONS.items() if encoder.startswith(start))
+    return next(found, (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))
+
+
+def _from_segformer(folder: Path) -> Source:
+    transformers = _library("transformers", "transformers")
+    try:
+        # Naming the attention keeps config.json from naming code to fetch for it.
+        model, loading = transformers.SegformerForSemanticSegmentation.from_pretrained(
+            folder, attn_implementation="eager", weights_only=True, output_loading_info=True
+        )
+        processor = None
+        if (folder / "preprocessor_config.json").exists():
+            processor = transformers.SegformerImageProcessor.from_pretrained(folder)
+    except Exception as error:  # those of the library, and of each file type
+        raise ForesegError(f"Cannot load the SegFormer {folder}: {first_line(error)}") from error
+    if missing := loading["missing_keys"]:
+        raise ForesegError(
+            f"{folder} is not a trained segmentation model: it lacks {some(sorted(missing))}."
+        )
+    classes = _described(model).classes
+    if processor is None:
+        return Source(model, classes=classes)
+    scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    levels = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0], [1])
+    mean, std = (tuple(value / scale for value in values) for values in levels)
+    size = (processor.size["height"], processor.size["width"]) if processor.do_resize else None
+    return Source(model, mean, std, classes, size)
+
+
+def _outputs(weights: Mapping[str, Tensor], head: str) -> int:
+    """The length of the head's last bias. If it has none, loading the weights will say so."""
+    biases = [name for name in weights if name.startswith(head) and name.endswith(".bias")]
+    return len(weights[max(biases)]) if biases else 1
+
+
+def _library(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ForesegError(f"This model needs {module}: pip install 'foreseg[{extra}]'") from error
