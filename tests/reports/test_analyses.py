@@ -155,6 +155,11 @@ def test_a_chart_draws_its_points_to_scale():
     assert {"10", "50"} <= set(re.findall(r">([^<]*)</text>", svg))
 
 
+def test_a_point_on_its_own_is_still_drawn():
+    svg = line_chart({0: [(0, 1), (1, 2), (math.nan, math.nan), (2, 3)]}, "x")
+    assert svg.partition('class="series s0"')[2].count("<use") == 1
+
+
 def test_a_worked_confusion_matrix():
     counts = np.array([[90, 10, 0, 0], [12, 6, 2, 0], [0, 1, 3, 0], [0, 0, 0, 0]])
     matrix = Matrix.of("_abc", counts, 2)

@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from markupsafe import Markup
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -62,8 +63,9 @@ def line_chart(
             dashes, colour = look(series)
             (drawn,) = axes.plot(*zip(*line, strict=True), color=colour, ls=dashes, lw=1.4)
             drawn.set(gid=f"series-{series}", clip_on=False)
-            if dots:
+            if dots or any(_lone(line)):
                 drawn.set(marker="o", ms=4, mfc=colour if dashes == "solid" else "none")
+                drawn.set_markevery(None if dots else _lone(line))
         ticks = MaxNLocator(12 if span else 5, steps=(1, 2, 5, 10), integer=True, min_n_ticks=1)
         axes.xaxis.set_major_locator(ticks)
         if span:
@@ -83,6 +85,12 @@ def line_chart(
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(file, format="svg", transparent=True, metadata=blank)
     return Markup(_for_a_page(file.getvalue()))
+
+
+def _lone(line: Line) -> list[bool]:
+    """Whether each point has no neighbour to draw a line to."""
+    there = np.pad(np.isfinite([y for _, y in line]), 1)
+    return (there[1:-1] & ~there[:-2] & ~there[2:]).tolist()
 
 
 def _for_a_page(svg: str) -> str:

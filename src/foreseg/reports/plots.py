@@ -100,7 +100,6 @@ def losses(runs: Sequence[Run]) -> list[Plot]:
                 {series: lines[name] for series, name in own.items()},
                 "steps done",
                 span=(min(run.curves), max(run.curves) + 1),
-                dots=max(map(len, lines.values())) <= 3 * len(run.curves),
             )
             plots.append(Plot(own, [(run.label, chart)]))
     return plots
