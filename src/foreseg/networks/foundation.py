@@ -112,6 +112,6 @@ def smooth_along_colours(scores: Tensor, guide: Tensor) -> Tensor:
 
 def _around(maps: Tensor, reach: int) -> list[Tensor]:
     """`maps` shifted to each of the nine places of a 3×3 grid of spacing `reach`."""
-    height, width = maps.shape[2:]
-    padded, starts = F.pad(maps, [reach] * 4, mode="replicate"), (0, reach, 2 * reach)
-    return [padded[..., y : y + height, x : x + width] for y in starts for x in starts]
+    padded = F.pad(maps, [reach] * 4, mode="replicate")
+    shifts = slice(-2 * reach), slice(reach, -reach), slice(2 * reach, None)
+    return [rows[..., x] for rows in (padded[:, :, y] for y in shifts) for x in shifts]

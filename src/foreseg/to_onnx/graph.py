@@ -85,9 +85,9 @@ def build(network: Network, classes: Sequence[str], *, confidence: bool) -> onnx
 @contextmanager
 def _exporting() -> Iterator[None]:
     """Hush what the exporter says of its own insides. Its result is checked afterwards."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for log in levels:
+        log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -95,4 +95,5 @@ def _exporting() -> Iterator[None]:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise ForesegError(f"PyTorch cannot write this network as ONNX: {cause}") from error
     finally:
-        logger.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)
