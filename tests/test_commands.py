@@ -155,4 +155,4 @@ def test_the_demo_shows_forgetting_and_its_cure(tmp_path):
     assert runs["prelearn"]["new"] > runs["baseline"]["new"]
     html = page.read_text()
     assert f"{runs['prelearn']['new']:.1f}" in html
-    assert html.count("data:image/jpeg") == 30
+    assert html.count('alt="prelearn"') == 6

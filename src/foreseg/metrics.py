@@ -1,6 +1,7 @@
 """IoU from one confusion matrix over a whole data set."""
 
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,28 @@ class Scores:
         rows += [(f"mean of {name}", percent(mean), "") for name, mean in means.items()]
         header = "class", "IoU", "false positive pixels"
         show_table(header, rows, f"{self.images} images; {self.protocol}")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A figure over several runs."""
+
+    mean: float | None
+    deviation: float | None = None
+    """The sample standard deviation, where there are several values."""
+    digits: int = 1
+    """Of the deviation. The paper prints two."""
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "Spread":
+        scored = [value for value in values if value is not None]
+        if len(scored) < len(values):
+            return cls(None)
+        return cls(statistics.mean(scored), statistics.stdev(scored) if len(scored) > 1 else None)
+
+    def __str__(self) -> str:
+        spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
+        return percent(self.mean) + spread
 
 
 def percent(value: float | None) -> str:

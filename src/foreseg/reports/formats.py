@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 
 from foreseg.console import printable
-from foreseg.reports.tables import MEANS, Cell, Table
+from foreseg.metrics import Spread
+from foreseg.reports.tables import MEANS, Table
 
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -32,7 +33,7 @@ def as_csv(tables: Sequence[Table]) -> str:
                 line |= {name: _rounded(cell.mean), f"{name}_sd": _rounded(cell.deviation)}
             line["seconds"] = round(row.seconds)
             if any(table.has_paper for table in tables):
-                for name, cell in zip(MEANS, row.paper or [Cell(None)] * len(MEANS), strict=True):
+                for name, cell in zip(MEANS, row.paper or [Spread(None)] * len(MEANS), strict=True):
                     line |= {f"paper_{name}": cell.mean, f"paper_{name}_sd": cell.deviation}
                 line["paper_note"] = row.slip
             lines.append({name: _not_a_formula(value) for name, value in line.items()})

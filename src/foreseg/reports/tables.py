@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from foreseg.metrics import percent
+from foreseg.metrics import Spread, percent
 from foreseg.reports import paper
 from foreseg.reports.runs import Run, grouped, titled
 
@@ -14,34 +14,14 @@ WITHOUT_BACKGROUND = "all_without_background"
 
 
 @dataclass(frozen=True)
-class Cell:
-    mean: float | None
-    deviation: float | None = None
-    """The sample standard deviation, where there are several values."""
-    digits: int = 1
-    """Of the deviation. The paper prints two."""
-
-    @classmethod
-    def of(cls, values: Sequence[float | None]) -> "Cell":
-        scored = [value for value in values if value is not None]
-        if len(scored) < len(values):
-            return cls(None)
-        return cls(statistics.mean(scored), statistics.stdev(scored) if len(scored) > 1 else None)
-
-    def __str__(self) -> str:
-        spread = "" if self.deviation is None else f" ± {self.deviation:.{self.digits}f}"
-        return percent(self.mean) + spread
-
-
-@dataclass(frozen=True)
 class Row:
     method: str
-    cells: list[Cell]
+    cells: list[Spread]
     count: int
     seconds: float
     competes: bool
     """False for joint training, which is the upper bound."""
-    paper: list[Cell] | None = None
+    paper: list[Spread] | None = None
     slip: str = ""
 
 
@@ -96,12 +76,12 @@ def _over_seeds(runs: Sequence[Run], means: tuple[str, ...], protocol: Mapping[s
     rows, departed = [], dict[str, list[str]]()
     for seeds in grouped(runs, "method").values():
         first = seeds[0]
-        cells = [Cell.of([getattr(run, name) for run in seeds]) for name in means]
+        cells = [Spread.of([getattr(run, name) for run in seeds]) for name in means]
         seconds = statistics.mean(run.seconds for run in seeds)
         row = Row(first.label, cells, len(seeds), seconds, first.is_continual)
         if line := paper.printed(first, protocol):
             quoted = ((line[name], line[f"{name}_sd"]) for name in MEANS)
-            theirs = [Cell(float(mean), float(sd) if sd else None, 2) for mean, sd in quoted]
+            theirs = [Spread(float(mean), float(sd) if sd else None, 2) for mean, sd in quoted]
             row = replace(row, paper=theirs, slip=line["slip"])
             if changes := paper.departures(first, protocol["layout"]):
                 departed.setdefault(", ".join(changes), []).append(first.label)
@@ -121,7 +101,7 @@ def _over_orders(tables: Sequence[Table]) -> Table:
     rows = []
     for orders in grouped([row for table in tables for row in table.rows], "method").values():
         columns = zip(*(row.cells for row in orders), strict=True)
-        cells = [Cell.of([cell.mean for cell in column]) for column in columns]
+        cells = [Spread.of([cell.mean for cell in column]) for column in columns]
         seconds = statistics.mean(row.seconds for row in orders)
         rows.append(Row(orders[0].method, cells, len(orders), seconds, orders[0].competes))
     short = ", ".join(row.method for row in rows if row.count < len(tables))

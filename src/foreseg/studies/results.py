@@ -9,7 +9,7 @@ from typing import Any
 
 from foreseg.console import show_table
 from foreseg.errors import ForesegError
-from foreseg.metrics import percent
+from foreseg.metrics import Spread
 
 RESULTS, STUDY = "results.json", "study.json"
 Result = dict[str, Any]
@@ -40,14 +40,6 @@ def grouped(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
     return dict(groups)
 
 
-def spread(values: Sequence[float | None]) -> str:
-    """The mean, and the standard deviation if there are several."""
-    scored = [value for value in values if value is not None]
-    if len(scored) < 2:
-        return percent(scored[0] if scored else None)
-    return f"{statistics.mean(scored):.1f} ± {statistics.stdev(scored):.1f}"
-
-
 def show_results(results: Sequence[Result]) -> None:
     """One row for each method and setup, over its orders and seeds."""
     protocol = results[0]["protocol"]
@@ -57,7 +49,8 @@ def show_results(results: Sequence[Result]) -> None:
     rows = []
     for key, runs in grouped(results).items():
         seconds = statistics.mean(run["seconds"] for run in runs)
-        rows.append([*key, *(spread([run[c] for run in runs]) for c in columns), f"{seconds:.0f}"])
+        means = (str(Spread.of([run[name] for run in runs])) for name in columns)
+        rows.append([*key, *means, f"{seconds:.0f}"])
     backbones = ", ".join(dict.fromkeys(result["settings"]["backbone"] for result in results))
     title = f"mIoU on {protocol['split']}, {protocol['view']}, {protocol['mode']}; {backbones}"
     if len(orders := dict.fromkeys(result["order"] for result in results)) > 1:
