@@ -6,7 +6,7 @@ from pathlib import Path
 from foreseg import ranks
 from foreseg.cache import digest
 from foreseg.console import say, track
-from foreseg.data import as_picture, find_images
+from foreseg.data import as_picture
 from foreseg.data.disk import read_bytes
 from foreseg.data.findings import Findings, counted
 from foreseg.data.images import open_image
@@ -17,7 +17,8 @@ from foreseg.discovery.grouping import find_regions
 from foreseg.discovery.looking import Photo, View, look_at
 from foreseg.errors import ForesegError
 from foreseg.files import writing
-from foreseg.model import Model
+from foreseg.inputs import find_photos
+from foreseg.model import Model, opened
 from foreseg.threads import map_ahead
 
 _UNREADABLE_SHOWN = 10
@@ -42,14 +43,14 @@ def discover(
         raise ForesegError(f"clusters is a number from 1 to {MAX_CLUSTERS}, not {clusters}.")
     if not 0 <= seed < 2**63:
         raise ForesegError(f"seed is a number from 0 to 2**63 - 1, not {seed}.")
-    loaded = model if isinstance(model, Model) else Model(model, device)
+    loaded = opened(model, device)
     ranks.on_leader(lambda: _discover(loaded, Path(images), Path(out), clusters, seed))
     return Path(out)
 
 
 def _discover(model: Model, images: Path, out: Path, most: int, seed: int) -> None:
     root = images if images.is_dir() else images.parent
-    names = [path.relative_to(root).as_posix() for path in find_images(images)]
+    names = [path.relative_to(root).as_posix() for path in find_photos(images)]
     names.sort(key=lambda name: digest(seed, name))  # so that the first ones stand for all
     network, findings = model.predictor.frozen.network, Findings()
     _claim(out, model)
@@ -73,12 +74,12 @@ def _discover(model: Model, images: Path, out: Path, most: int, seed: int) -> No
     _name_unreadable(findings.problems, out)
     if not clusters:
         raise ForesegError(
-            f"{model.folder} calls nothing in {images} background, so there is nothing to "
+            f"{model.source.name} calls nothing in {images} background, so there is nothing to "
             "discover. Give it images that show something besides its classes."
         )
     found = Discovery(
         images=str(root.absolute()),
-        model=str(model.folder),
+        model=model.source.name,
         model_mark=mark(model.description.lineage[-1]),
         classes=model.classes,
         seed=seed,

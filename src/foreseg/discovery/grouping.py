@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -46,7 +47,8 @@ def find_regions(features: Tensor, unnamed: Tensor, seed: int) -> Regions:
     return Regions(cells, F.normalize(sums), sizes / cells.numel())
 
 
-class Clustering(NamedTuple):
+@dataclass(frozen=True)
+class Clustering:
     """A rule that puts any region into a cluster."""
 
     mean: Tensor

@@ -104,7 +104,7 @@ def _check_model(found: Discovery, folder: Path, model: Model) -> None:
     if others := [name for name in model.classes[1:] if class_key(name) not in known]:
         raise ForesegError(
             f"{folder} was made by another model, {found.model}, which does not know "
-            f"{some(others)}. Its clusters may lie on these classes of {model.folder}. "
+            f"{some(others)}. Its clusters may lie on these classes of {model.source.name}. "
             "Run `foreseg discover` with this model."
         )
     say(f"{folder} was made by another model, {found.model}, which has all of this one's classes.")
