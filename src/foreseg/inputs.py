@@ -8,7 +8,7 @@ from PIL import Image
 
 from foreseg.console import say
 from foreseg.data import Picture, as_picture, find_images, read_image
-from foreseg.data.readers.mask_folders import _MARKED
+from foreseg.data.readers.mask_folders import MARKED
 from foreseg.errors import ForesegError
 
 Images = Any
@@ -46,7 +46,7 @@ def find_photos(path: Path) -> list[Path]:
     photos = [
         file
         for file in files
-        if not ((match := _MARKED.fullmatch(file.stem)) and (file.parent, match[1]) in stems)
+        if not ((match := MARKED.fullmatch(file.stem)) and (file.parent, match[1]) in stems)
     ]
     if labels := sorted(set(files) - set(photos)):
         say(f"Left out as masks of the images beside them: {len(labels)}, such as {labels[0]}.")

@@ -30,6 +30,7 @@ __all__ = [
     "StepRecord",
     "load",
     "opened",
+    "write_description",
     "write_model",
 ]
 
@@ -122,6 +123,9 @@ def write_model(
     for part, tensors in parts.items():
         save_tensors(folder / f"{part}.safetensors", tensors)
     images = sum(name.endswith(".image") for name in parts.get("memory", ()))
-    description = description.model_copy(update={"stored_images": images})
+    write_description(folder, description.model_copy(update={"stored_images": images}))
+
+
+def write_description(folder: Path, description: Description) -> None:
     write_file(folder / CARD, card(description).encode(), durable=True)
     write_file(folder / DESCRIPTION, description.model_dump_json(indent=2).encode(), durable=True)

@@ -14,7 +14,7 @@ from foreseg.data import Data, open_split
 from foreseg.data.sample import BACKGROUND, Mask, Sample, Split
 from foreseg.errors import ForesegError
 from foreseg.files import write_file
-from foreseg.inference import AS_TRAINED
+from foreseg.inference import AS_TRAINED, Predictor
 from foreseg.metrics import Confusion, Scores, count_pixels
 from foreseg.model import Description, Model, ScoreRecord, opened
 from foreseg.resizing import resize_image, resize_map, scaled
@@ -67,18 +67,26 @@ def score(model: Model, split: Split, protocol: str, view: View = AS_TRAINED) ->
     if unknown := [name for index, name in enumerate(split.classes) if index not in ids]:
         say(f"Not in the model, so scored as background: {', '.join(unknown)}.")
 
-    def compare(sample: Sample, prediction: Mask) -> Confusion:
-        return count_pixels(sample.read_mask(), prediction, count)
-
-    predicted = model.predictor.map(relabel(split, ids), lambda s: s.read_image(), compare, view)
-    counts = track(predicted, "Scoring", len(split.samples) // ranks.count())
-    confusion = np.sum(ranks.gather(sum(counts, np.zeros((count, count), np.int64))), axis=0)
+    confusion = count_confusion(model.predictor, relabel(split, ids), count, view)
     if unlabelled := sorted(set(range(count)) - set(ids.values())):
         # Where the data does not label a class, finding it in the background is no mistake.
         confusion[BACKGROUND, BACKGROUND] += confusion[BACKGROUND, unlabelled].sum()
         confusion[BACKGROUND, unlabelled] = 0
     first_step = 1 + len(model.description.lineage[0].added)
     return Scores(tuple(model.classes), confusion, first_step, protocol, len(split.samples))
+
+
+def count_confusion(
+    predictor: Predictor, samples: Sequence[Sample], classes: int, view: View = AS_TRAINED
+) -> Confusion:
+    """Over all ranks, of samples whose masks hold the predictor's class ids."""
+
+    def compare(sample: Sample, prediction: Mask) -> Confusion:
+        return count_pixels(sample.read_mask(), prediction, classes)
+
+    predicted = predictor.map(samples, lambda s: s.read_image(), compare, view)
+    counts = track(predicted, "Scoring", len(samples) // ranks.count())
+    return np.sum(ranks.gather(sum(counts, np.zeros((classes, classes), np.int64))), axis=0)
 
 
 def centre_crops(samples: Sequence[Sample], crop: int) -> tuple[Sample, ...]:

@@ -13,7 +13,7 @@ def training_option(text: str, *names: str, **more: Any) -> Any:
 
 
 Data = Annotated[Path, Argument(help="A labelled data set. Its layout is recognised.")]
-ModelFolder = Annotated[Path, Argument(help="A model folder.")]
+ModelFolder = Annotated[Path, Argument(help="A model folder, or a Hugging Face Hub name.")]
 NewModel = Annotated[Path, Option(help="The model folder to write.")]
 OutFolder = Annotated[Path, Option(help="The folder to write to.")]
 Json = Annotated[Path | None, Option(help="Also write the figures to this file.")]

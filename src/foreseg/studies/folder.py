@@ -20,7 +20,7 @@ from foreseg.hardware import Hardware
 from foreseg.inference import Predictor
 from foreseg.lesson import Lesson
 from foreseg.metrics import Confusion, Scores
-from foreseg.model import Model
+from foreseg.model import Model, ScoreRecord, write_description
 from foreseg.networks.base import Network
 from foreseg.run_folder import claimed, differences
 from foreseg.settings import Scope
@@ -116,6 +116,10 @@ class Study:
 
     def _result(self, run: Run, models: Sequence[Model]) -> Result:
         *_, last = scores = [self._scores(run, m.classes, self._confusion(m)) for m in models]
+        if len(run.taught.steps) > 1:  # a first step belongs to several runs
+            record = ScoreRecord.of(last, self.protocol.record["split"])
+            described = models[-1].description.scored(record)
+            ranks.on_leader(lambda: write_description(models[-1].folder, described))
         steps = [
             {"model": model.folder.relative_to(self.folder).as_posix(), "iou": own.iou}
             for model, own in zip(models, scores, strict=True)
@@ -140,8 +144,9 @@ class Study:
         }
 
     def _scores(self, run: Run, classes: Sequence[str], confusion: Confusion) -> Scores:
-        old_classes, record = 1 + len(run.scenario.steps[0]), self.protocol.record
-        return Scores(tuple(classes), confusion, old_classes, record["view"], record["test_images"])
+        old_classes, view = 1 + len(run.scenario.steps[0]), self.protocol.record["view"]
+        images = len(self.protocol.tests_on(classes))
+        return Scores(tuple(classes), confusion, old_classes, view, images)
 
     def _confusion(self, model: Model) -> Confusion:
         """Kept under the network's checksum, so that none is scored twice."""

@@ -5,15 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from foreseg import ranks
-from foreseg.console import track
-from foreseg.data import Data, Mask, Sample, Split, hold_out, open_split
+from foreseg.data import Data, Sample, Split, hold_out, open_split
 from foreseg.inference import Predictor
-from foreseg.metrics import Confusion, count_pixels
+from foreseg.metrics import Confusion
 from foreseg.scenario import Scenario, class_ids, contents, holding, relabel
-from foreseg.scoring import centre_crops
+from foreseg.scoring import centre_crops, count_confusion
 
 HOLD_OUT = 0.2
 TEST_CROP = 512
@@ -57,10 +53,4 @@ class Protocol:
         return centre_crops(holding(range(1, len(classes)), labelled), TEST_CROP)
 
     def confusion(self, predictor: Predictor, classes: Sequence[str]) -> Confusion:
-        def compare(sample: Sample, prediction: Mask) -> Confusion:
-            return count_pixels(sample.read_mask(), prediction, len(classes))
-
-        samples = self.tests_on(classes)
-        predicted = predictor.map(samples, lambda s: s.read_image(), compare)
-        counts = track(predicted, "Scoring", len(samples) // ranks.count())
-        return np.sum(ranks.gather(sum(counts, np.zeros((len(classes),) * 2, np.int64))), axis=0)
+        return count_confusion(predictor, self.tests_on(classes), len(classes))

@@ -14,7 +14,7 @@ from foreseg.data.readers.folder import Folder, grouped
 from foreseg.data.readers.pairing import apply_split_lists, mask_entry, pair, without_labels
 
 _MARK = r"masks?|labels?|gt|seg|segmentation|annotation"
-_MARKED = re.compile(rf"(.+)[ _.-](?:{_MARK})", re.IGNORECASE)
+MARKED = re.compile(rf"(.+)[ _.-](?:{_MARK})", re.IGNORECASE)
 _MARKED_LOOSELY = re.compile(rf"(.+)[ _.-](?:{_MARK}|l|m)", re.IGNORECASE)
 
 
@@ -54,7 +54,7 @@ def _sort_files(folder: Folder) -> tuple[list[Path], list[Path]]:
     """The images and the masks."""
     roles = grouped((folder.place(file).role, file) for file in folder.images)
     if "masks" not in roles:
-        roles = grouped(("masks" if _MARKED.fullmatch(f.stem) else "", f) for f in folder.images)
+        roles = grouped(("masks" if MARKED.fullmatch(f.stem) else "", f) for f in folder.images)
     if "images" not in roles:
         return roles.get("", []), roles.get("masks", [])
     for file in roles.get("", []):
