@@ -1,6 +1,7 @@
 """`prepare`, and adding classes to a model that was trained elsewhere."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -217,3 +218,17 @@ def test_what_cannot_be_prepared_says_why(first_model, imported, photos, tmp_pat
             foreseg.prepare(model, images, tmp_path / "new", **settings)
     with pytest.raises(ForesegError, match="the input, which never changes"):
         foreseg.prepare(imported, photos, imported, overwrite=True)
+
+
+def test_two_ranks_add_what_one_adds(imported, scenes, tmp_path):
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    arguments = "add", imported, scenes, "--out", tmp_path / "two", "--classes", NEW
+    result = command("-m", "foreseg", *arguments, launcher=(*torchrun, *loopback))
+    assert result.returncode == 0, result.stderr
+    one = foreseg.add(imported, scenes, tmp_path / "one", classes=NEW)
+    val = open_split(scenes, "val")
+    assert (masks(one, val) == masks(tmp_path / "two", val)).mean() > 0.999
+    torch.testing.assert_close(
+        *(tensors_of(m)["state.counts"].sum() for m in (one, tmp_path / "two"))
+    )

@@ -103,7 +103,7 @@ def import_model(
         run.publish(partial(write_model, description=description, parts=tensors), target)
     shown = (",".join(f"{value:.3g}" for value in values) for values in levels)
     say(f"Classes: {some((f'{i} {n}' for i, n in enumerate(naming.classes)), 8)}. {naming.note}")
-    say("Images: RGB {}, mean {}, std {}.".format(_in_words(original.size), *shown))
+    say("Images: RGB {}, mean {}, std {}.".format(_in_words(original), *shown))
     say(f"Wrote the model {out}. Its outputs are the original's to within {difference:.0e}.")
     return Path(out)
 
@@ -153,7 +153,9 @@ def _size(given: str | int | Size) -> int | Size | None:
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
-def _in_words(size: int | Size | None) -> str:
+def _in_words(original: Original) -> str:
+    size, multiple = original.size, original.multiple
+    padded = f", padded to a multiple of {multiple}" if multiple > 1 else ""
     if isinstance(size, tuple):
-        return f"resized to {size[0]} high and {size[1]} wide"
-    return f"resized to a short side of {size}" if size else "at their own size"
+        return f"resized to {size[0]} high and {size[1]} wide{padded}"
+    return (f"resized to a short side of {size}" if size else "at their own size") + padded

@@ -36,11 +36,9 @@ _HEAD_VARIANCE = 64.0  # over all its channels, beside 1 for each of the side pa
 _BACKGROUND_REPLAY = 0.3  # of the weight at which old classes are replayed
 _IMAGINED_WEIGHT, _IMAGINED_LEAD = 5.0, 2.0
 _ENOUGH_AREA = 0.25  # in images: with this much of it seen, an old class is half known
+_AMPLE_IMAGES = 20  # for each class; full replay would drown one that has fewer
 _RIDGE, _BLIND_RIDGE = 0.08, 0.72  # the second joins it while no old class is known
-_ALIKE, _UNLIKE = (
-    0.15,
-    0.45,
-)  # the shares of earlier scenes lacking at which replay starts and is full
+_ALIKE, _UNLIKE = 0.15, 0.45  # of the earlier scenes lacking: replay starts, and is full
 
 
 class Points(NamedTuple):
@@ -121,10 +119,12 @@ class Probe:
         guesses = _logits(points.features, self.rows).argmax(1)
         shown = self.rows.new_zeros(len(self.rows))
         shown.index_add_(0, guesses, points.weights * (points.labels == BACKGROUND))
-        points = points._replace(weights=points.weights / points.weights.sum().clamp(min=1e-12))
+        images = points.weights.sum().clamp(min=1e-12)
+        points = points._replace(weights=points.weights / images)
         sets = [points]
         if known.counts.any():
-            sets.append(_replayed(known, points, guesses, replay_weight))
+            ample = min(1, images.item() / len(self.labelled) / _AMPLE_IMAGES)
+            sets.append(_replayed(known, points, guesses, replay_weight * ample))
         return self._solve(sets, shown.index_add(0, known.classes, known.counts))
 
     def _solve(self, sets: list[Points], seen: Tensor) -> Tensor:
@@ -177,8 +177,7 @@ def _imagined(rows: Tensor, points: Points, classes: list[int], unseen: Tensor) 
     Without them a new row answers to any object that the step's images do not show. They teach it
     to give way wherever the model is sure of something else, and need no image of that.
     """
-    shares = points.weights
-    features = points.features[torch.multinomial(shares, IMAGINED, replacement=True)]
+    features = points.features[torch.multinomial(points.weights, IMAGINED, replacement=True)]
     wanted = torch.tensor(classes)[torch.randint(len(classes), (IMAGINED,))].to(rows.device)
     logits = _logits(features, rows)
     highest, leader = logits.max(1)
@@ -186,8 +185,8 @@ def _imagined(rows: Tensor, points: Points, classes: list[int], unseen: Tensor) 
     behind = highest - logits.gather(1, wanted[:, None])[:, 0]
     distance = behind + _IMAGINED_LEAD * torch.rand_like(behind)
     features += way * (distance / way.square().sum(1).clamp(min=1e-12))[:, None]
-    weights = _IMAGINED_WEIGHT * shares.sum() / IMAGINED * (wanted != leader) * unseen[wanted]
-    return Points(features, wanted, weights)
+    each = _IMAGINED_WEIGHT * points.weights.sum() / IMAGINED
+    return Points(features, wanted, each * (wanted != leader) * unseen[wanted])
 
 
 def _replayed(known: Gaussians, points: Points, guesses: Tensor, weight: float) -> Points:

@@ -97,7 +97,7 @@ class Dissection:
             if any(source in seen and _shape(source) for source in node.all_input_nodes):
                 seen.add(node)
         flow = [node for node in self._ancestors([self.logits]) if node in seen and _shape(node)]
-        maps = [node for node in flow if self._is_map(node)]
+        maps = [node for node in flow if node is not self.pixels and self._is_map(node)]
         weights: Counter[str] = Counter()
         for node in flow:
             held = (self.stored[s.name] for s in node.all_input_nodes if s.name in self.parameters)

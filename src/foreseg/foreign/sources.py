@@ -19,11 +19,13 @@ from foreseg.data.findings import some
 from foreseg.errors import ForesegError
 from foreseg.foreign.checkpoints import fill, read_weights
 from foreseg.foreign.tracing import first_line
+from foreseg.hub import _NAME, _fetch
 from foreseg.resizing import Size
 
 Levels = tuple[float, ...]
 """One value for each of red, green and blue, on a scale from 0 to 1."""
 
+_WEIGHTS = ".pt", ".pth", ".ckpt", ".bin", ".safetensors"
 _HALVES = (0.5,) * 3, (0.5,) * 3
 _SMP_NORMALISATIONS: dict[str, tuple[Levels, Levels]] = {
     "inception": _HALVES,
@@ -88,10 +90,8 @@ def _described(model: nn.Module) -> Source:
 
 
 def _from_folder(name: str | Path) -> Source:
-    folder = Path(name)
-    if not folder.exists() and isinstance(name, str) and _is_hub_name(name):
-        folder = _download(name)
-    path = existing(folder) / "config.json"
+    folder = _local(name)
+    path = folder / "config.json"
     if not path.is_file():
         raise ForesegError(
             f"{name} has no config.json, so `save_pretrained` did not write it. Give the weights "
@@ -110,23 +110,16 @@ def _from_folder(name: str | Path) -> Source:
     )
 
 
-def _is_hub_name(name: str) -> bool:
-    is_path = Path(name).parent.exists() or name.endswith((".pt", ".pth", ".ckpt", ".safetensors"))
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None and not is_path
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+def _local(name: str | Path) -> Path:
+    """The folder itself, or what the Hub has of the model's description and weights."""
+    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if not match or (not match[1] and Path(match[3]).exists()) or Path(name).suffix in _WEIGHTS:
+        return existing(Path(name))
+    failure = f"{name} is no folder here, and cannot be fetched from the Hugging Face Hub"
+    folder = _fetch(match[2], match[4], "*.json", failure)
+    for weights in "model*.safetensors", "pytorch_model*.bin":
         if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns="pytorch_model*.bin")
-    except Exception as error:  # the hub client passes on those of its HTTP library
-        raise ForesegError(
-            f"{name} is not a file or a folder, and the Hugging Face Hub does not give it: "
-            f"{first_line(error)}"
-        ) from error
+            _fetch(match[2], folder.name, weights, failure)
     return folder
 
 

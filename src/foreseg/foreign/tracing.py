@@ -76,9 +76,9 @@ class Original(nn.Module):
 
     def _size_rule(self) -> tuple[int, int]:
         """The least multiple of which it takes any side, or 0 if it takes its own size only."""
-        for self.side in _SIDES:
-            for self.multiple in _MULTIPLES:
-                if all(map(self._runs, self.trial_sizes()[::2])):
+        for self.multiple in _MULTIPLES:
+            for self.side in _SIDES:
+                if all(map(self._runs, self.trial_sizes())):
                     return self.multiple, self.side
         try:
             self.attempt(self.size if isinstance(self.size, tuple) else (256, 256))
@@ -127,12 +127,11 @@ def convert(original: Original, side_width: int) -> tuple[Imported, Dissection, 
         if difference <= TOLERANCE:
             return network, parts, difference
         cause = f"its traced copy differs from it by {difference:.2%} of the largest output."
-    advice = " or give the one size that it runs at as --size HEIGHTxWIDTH" * bool(
-        original.multiple
-    )
+    advice = " If it is meant for one size, give that as --size HEIGHTxWIDTH."
     raise ForesegError(
         f"{original.name} cannot be imported: {cause} Make sure that its outputs are finite and "
-        f"that `forward` neither branches on values nor draws random numbers{advice}."
+        "that `forward` neither branches on values nor draws random numbers."
+        f"{advice if original.multiple else ''}"
     )
 
 
@@ -156,7 +155,7 @@ def _trace(original: Original) -> torch.export.ExportedProgram:
 
 @torch.no_grad()
 def _difference(original: Original, network: Imported, activation: Any) -> float:
-    """On noise, at sizes and a batch size that the trace did not see. NaN counts as different."""
+    """On noise, at several sizes and another batch size than traced. NaN counts as different."""
     ours = Frozen(network, Hardware(torch.device("cpu"), torch.float32))
     generator, differences = torch.Generator().manual_seed(0), []
     for size in original.trial_sizes():

@@ -221,7 +221,7 @@ class Prelearn(Baseline):
     @property
     def alpha(self) -> float:
         if self.is_preparing and self.settings.alpha is None:
-            return self.settings.one_class_alpha
+            return self.settings.one_class_alpha / 5  # as for many classes; more can diverge
         return super().alpha
 
     @property

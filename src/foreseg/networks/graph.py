@@ -41,6 +41,7 @@ _ON_TENSORS = """
     unbind slice select narrow index index_select gather meshgrid sym_size sym_numel
     contiguous clone alias detach copy fill to _to_copy type_as lift_fresh_copy
     arange linspace zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full
+    empty
 """
 ON_TENSORS = frozenset(_ON_TENSORS.split())
 _CONSTANTS = torch.dtype, torch.layout, torch.memory_format

@@ -87,9 +87,11 @@ class Imported(Wide):
         try:
             rows = torch.zeros(classes, weights["classifier.weight"].shape[1] + 1)
             blueprint = Blueprint.unpack(weights["blueprint"])
-            return cls(blueprint, under("backbone.", weights), rows, len(weights["side.bias"]))
+            network = cls(blueprint, under("backbone.", weights), rows, len(weights["side.bias"]))
         except (LookupError, ValueError) as error:
             raise RuntimeError(f"its graph cannot be run: {error}") from error
+        network.blueprint = weights["blueprint"]  # another version may have spelled it otherwise
+        return network
 
     def forward(self, images: Tensor) -> Output:
         values = self._run(images)
