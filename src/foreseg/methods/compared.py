@@ -23,10 +23,13 @@ class Compared(LoopMethod):
 
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
-        values = {"freeze_norm": False, "ample_share": 0}
-        if preset == "paper":
-            return values | {"batch_size": 24, "nesterov": True, "published_length": True}
-        return values
+        recipe = {
+            "batch_size": 24,
+            "nesterov": True,
+            "freeze_norm": False,
+            "published_length": True,
+        }
+        return {"ample_share": 0} | (recipe if preset == "paper" else {})
 
     @classmethod
     def schedule(cls, settings: Any, step: Step) -> dict[str, int]:

@@ -46,7 +46,8 @@ class Plop(Compared, Student):
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
         on_ade = {"feature_weight": 1e-3, "logit_weight": 1e-5} if layout == "ade20k" else {}
-        return super().own_defaults(preset, layout) | on_ade
+        # Through frozen norms, the pooled distances' gradient is six times as large.
+        return super().own_defaults(preset, layout) | on_ade | {"freeze_norm": False}
 
     @classmethod
     def published_epochs(cls, step: Step) -> int | None:

@@ -38,7 +38,7 @@ class Rcil(Mib):
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
         on_ade = {"feature_weight": 5e-6, "logit_weight": 5e-7} if layout == "ade20k" else {}
-        return super().own_defaults(preset, layout) | on_ade
+        return super().own_defaults(preset, layout) | on_ade | {"freeze_norm": False}
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         if self.step.is_first:
