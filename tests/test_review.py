@@ -180,3 +180,9 @@ def test_rare_labelled_images_are_all_reviewed():
     chosen = training._some_to_review(samples)
     assert sum(sample.present for sample in chosen) == 30
     assert 80 < len(chosen) < 120
+
+
+def test_the_new_model_keeps_the_scores_that_eval_gives(first_model, scenes, tmp_path):
+    model = foreseg.add(first_model("baseline"), scenes, tmp_path / "m", classes="kite")
+    kept = foreseg.load(model).description.scores
+    assert (kept.iou, kept.data) == (foreseg.eval(model, scenes).iou, scenes.name)

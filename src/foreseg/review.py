@@ -14,11 +14,12 @@ from foreseg.console import say, show_table, track
 from foreseg.data import BACKGROUND, IGNORE, Mask, Sample, Split
 from foreseg.data.findings import counted
 from foreseg.metrics import Confusion, count_pixels, iou_per_class, percent
-from foreseg.model import Model
+from foreseg.model import Model, ScoreRecord
 from foreseg.pages import write_page
 from foreseg.pictures import overlay, palette
 from foreseg.resizing import resize_image, resize_map, within
 from foreseg.scenario import class_ids, relabel
+from foreseg.scoring import WHOLE, public_name, scores_of
 
 NOTICEABLE = 0.02
 """An unlabelled class is judged only if it fills this share of some image, before or after."""
@@ -150,6 +151,14 @@ class Review:
         """The old classes that the images neither label nor seem to show."""
         judged = {row.name for row in self.rows if row.drop is not None}
         return [name for name in self.classes[1 : self.old] if name not in judged]
+
+    @property
+    def record(self) -> ScoreRecord | None:
+        """The new model's scores for it to keep, where the images have true labels."""
+        if self.model_labelled or not self.tally.after[1:].any():
+            return None
+        scores = scores_of(self.models[1], self.tally.after, self.split, WHOLE)
+        return ScoreRecord.of(scores, public_name(self.split))
 
     @property
     def subject(self) -> str:

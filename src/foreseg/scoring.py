@@ -52,9 +52,14 @@ def eval(
 
 def with_scores(model: Model, data: Data) -> Description:
     """The model's description, with its scores on the `val` split of `data`."""
-    name = Path(data).resolve().name if isinstance(data, str | Path) else "unnamed data"
-    scores = score(model, open_split(data, "val"), WHOLE)
-    return model.description.scored(ScoreRecord.of(scores, name))
+    split = open_split(data, "val")
+    return model.description.scored(ScoreRecord.of(score(model, split, WHOLE), public_name(split)))
+
+
+def public_name(split: Split) -> str:
+    """What a model's card calls the data: its folder's name, without the path."""
+    source = Path(split.source)
+    return source.resolve().name if source.exists() else "unnamed data"
 
 
 def score(model: Model, split: Split, protocol: str, view: View = AS_TRAINED) -> Scores:
@@ -68,7 +73,12 @@ def score(model: Model, split: Split, protocol: str, view: View = AS_TRAINED) ->
         say(f"Not in the model, so scored as background: {', '.join(unknown)}.")
 
     confusion = count_confusion(model.predictor, relabel(split, ids), count, view)
-    if unlabelled := sorted(set(range(count)) - set(ids.values())):
+    return scores_of(model, confusion, split, protocol)
+
+
+def scores_of(model: Model, confusion: Confusion, split: Split, protocol: str) -> Scores:
+    confusion, labelled = confusion.copy(), class_ids(split, model.classes).values()
+    if unlabelled := sorted(set(range(len(confusion))) - set(labelled)):
         # Where the data does not label a class, finding it in the background is no mistake.
         confusion[BACKGROUND, BACKGROUND] += confusion[BACKGROUND, unlabelled].sum()
         confusion[BACKGROUND, unlabelled] = 0

@@ -11,15 +11,14 @@ from typing import Any
 from foreseg import ranks
 from foreseg.configuration import explicit_values, resolve, resolve_later
 from foreseg.console import say
-from foreseg.data import Data, Sample, Split, hold_out, open_split
-from foreseg.data.opening import inspect
+from foreseg.data import Data, Sample, Split, hold_out, open_split, open_train_and_val
 from foreseg.discovery.folder import MAPS
 from foreseg.discovery.naming import Naming, open_clusters
 from foreseg.errors import ForesegError, GateError
 from foreseg.hardware import Hardware
 from foreseg.lesson import Lesson
 from foreseg.methods import METHODS, Method, find_method
-from foreseg.model import Model
+from foreseg.model import Model, write_description
 from foreseg.networks.base import Network
 from foreseg.review import Review
 from foreseg.scenario import Names, find_classes, holding, listed
@@ -126,25 +125,12 @@ class _Parent(Model):
         return super().read_network()
 
 
-def _open_labelled(data: Data, names: Sequence[str] | None) -> tuple[Split, Split]:
-    """The train and val splits, from one look at `data`."""
-    if isinstance(data, Split):
-        return data, data
+def _open_labelled(data: Data, names: Sequence[str] | None) -> list[Split]:
     if isinstance(data, str | os.PathLike) and Path(data, MAPS).is_file():
         raise ForesegError(
             f"{data} holds clusters, not labels. Name some, as in --from-clusters sheep=3,17."
         )
-    found = inspect(data, names)
-    for note in found.findings.notes():
-        say(note)
-    found.findings.raise_problems(found.source)
-    if not found.splits["train"]:
-        raise ForesegError(f"{found.source} has no train split, only val images. Add some.")
-    train, val = (
-        Split(found.classes, found.splits[name], found.layout, found.source)
-        for name in ("train", "val")
-    )
-    return train, val
+    return open_train_and_val(data, names=names)
 
 
 def _open_discovered(
@@ -174,6 +160,9 @@ def _conclude(review: Review, folder: Path, max_drop: float | None) -> None:
     # The page shows the user's images, so it stays out of the folder that gets shipped.
     page = Path(f"{folder.absolute()}-review.html")
     ranks.on_leader(lambda: review.write(page, max_drop))
+    if record := review.record:
+        described = review.models[1].description.scored(record)
+        ranks.on_leader(lambda: write_description(folder, described))
     review.show()
     say(f"Wrote the model {folder} and its review {page}.")
     if max_drop is not None and (failures := review.failures(max_drop)):
@@ -199,10 +188,20 @@ def _later_settings(
         own = resolve(method.schema, before.settings, {})
         changes = {}
     else:
-        own = resolve(method.schema, defaults | parent.settings.shared_with(method.schema), {})
+        own = resolve(method.schema, defaults | _chosen(parent, method, layout), {})
         changes = method.own_defaults(preset, layout)
     once = {name: method.schema.model_fields[name].default for name in own.names_in(Scope.ONCE)}
     return resolve_later(own, once | (changes if preset == before.preset else defaults), explicit)
+
+
+def _chosen(parent: Model, method: type[Method], layout: str) -> dict[str, Any]:
+    """What `method` inherits from a model of another: not what that one merely took by default."""
+    before, values = parent.description, parent.settings.shared_with(method.schema)
+    if former := METHODS.get(before.method):
+        usual = resolve(former.schema, former.defaults(before.preset, layout), {})
+        later = usual.model_dump(include=usual.names_in(Scope.LATER))
+        return {k: v for k, v in values.items() if k not in later or v != later[k]}
+    return values
 
 
 def _check_known(settings: Mapping[str, Any], method: type[Method]) -> None:

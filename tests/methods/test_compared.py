@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from losses.test_pooled import slow_channels, slow_strips, slow_windows
 from PIL import Image
-from tiny import NEW, OLD, assert_same_model, begun, tiny
+from tiny import NEW, OLD, assert_same_model, begun, split_of, tiny
 
 import foreseg
 from foreseg import ForesegError
@@ -27,6 +27,7 @@ from foreseg.segments.saliency import salient_segments
 from foreseg.testing.tiny import some_scenes
 
 K, N = 4, 6
+LONGER = {"iterations_per_class": 60, "scored": "last"}
 
 
 @pytest.fixture
@@ -389,3 +390,30 @@ def test_alife_s_weights_follow_the_setup_and_step(later):
         (1, 1, 1),
         (1, 1, 1),
     ]
+
+
+@pytest.mark.parametrize("method", ["mib", "plop", "sdr", "ssul", "rcil", "alife", "recall"])
+def test_given_time_it_learns_a_new_class_and_keeps_the_old(method, tmp_path):
+    """Red squares are old and blue ones new. Each image has one of each, and labels only one."""
+    rng = np.random.default_rng(0)
+
+    def scene(classes=(0, 0, 1, 2)):
+        mask = rng.permutation(classes).reshape(2, 2).repeat(16, 0).repeat(16, 1)
+        colours = np.array([[110, 110, 110], [220, 30, 30], [30, 30, 220]])
+        return np.uint8(colours[mask] + rng.integers(0, 20, (32, 32, 3))), mask
+
+    data = split_of(["red", "blue"], [scene() for _ in range(16)])
+    (tmp_path / "red").mkdir()
+    Image.fromarray(scene([0, 0, 0, 1])[0]).save(tmp_path / "red/0.png")
+    own = {"recall": {"replay": tmp_path}, "ssul": {"unknown": "all"}}.get(method, {})
+    settings = tiny(method, output_stride=8, iterations=80, lr=0.05, later_lr=0.01, **own)
+    (run,) = foreseg.benchmark(data, tmp_path / ".s", setup="1-1", **settings | LONGER)
+    assert min(run["iou"].values()) > 50, run["iou"]
+
+
+def test_a_method_inherits_the_user_s_choices_and_not_another_s_defaults(scenes, tmp_path):
+    first = foreseg.train(scenes, tmp_path / "a", classes=OLD, **tiny("mib", later_lr=0.002))
+    for method, expected in ("sdr", {"kd_weight": 100}), ("baseline", {"ample_share": 0.3}):
+        later = foreseg.add(first, scenes, tmp_path / method, classes=NEW, method=method)
+        expected["later_lr"] = 0.002
+        assert foreseg.load(later).settings.model_dump(include=set(expected)) == expected

@@ -7,7 +7,7 @@ A reader lists a format's images and labels (`readers`), a survey opens each of 
 from foreseg.data.holdout import hold_out
 from foreseg.data.images import as_picture, find_images, read_image
 from foreseg.data.names import class_key
-from foreseg.data.opening import Data, open_split
+from foreseg.data.opening import Data, open_split, open_train_and_val
 from foreseg.data.sample import BACKGROUND, IGNORE, Mask, Picture, Sample, Split
 
 __all__ = [
@@ -23,5 +23,6 @@ __all__ = [
     "find_images",
     "hold_out",
     "open_split",
+    "open_train_and_val",
     "read_image",
 ]

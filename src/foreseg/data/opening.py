@@ -54,23 +54,32 @@ def open_split(
     "all" is train and val together. `names` serves only masks that carry no class names: a single
     name is the class of a binary mask, and several are the ids from 1 up.
     """
-    if isinstance(data, Split):
-        return data
-    found = inspect(data, names, divide=split != "all")
+    return data if isinstance(data, Split) else _open(data, [split], names)[0]
+
+
+def open_train_and_val(data: Data, *, names: Sequence[str] | None = None) -> list[Split]:
+    """Both splits, from one look at `data`."""
+    return [data, data] if isinstance(data, Split) else _open(data, ["train", "val"], names)
+
+
+def _open(
+    data: str | os.PathLike[str] | Pairs, splits: Sequence[str], names: Sequence[str] | None
+) -> list[Split]:
+    found = inspect(data, names, divide="all" not in splits)
     for note in found.findings.notes():
         _say_once(found.source, note)
     found.findings.raise_problems(found.source)
-    if not found.splits[split]:
+    if not found.splits[splits[0]]:
         raise ForesegError(
             f"{found.source} has no train split: its val images are for scoring only. Add the "
             "training images next to them."
         )
-    return Split(found.classes, found.splits[split], found.layout, found.source)
+    return [Split(found.classes, found.splits[s], found.layout, found.source) for s in splits]
 
 
 @cache
 def _say_once(source: str, note: str) -> None:
-    """A command opens the same data for training and again for scoring."""
+    """A program may open the same data many times."""
     say(note)
 
 

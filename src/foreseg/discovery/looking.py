@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import tee
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ def _run(
     Those are the backbone's, where it can be reached: a head keeps little that it had no use for.
     """
     if isinstance(network, Foundation):  # by way of its cache, which `add` then finds filled
-        samples: Any = map(_unlabelled, photos)
+        samples = map(_unlabelled, photos)
         for item in encode_all(network, samples, hardware):
             deepest = item.features.chunk(len(DEPTHS), 1)[-1:]
             yield deepest, network.classify(item.features.float(), item.image)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from foreseg.batches import Batch, Batches, MapReader
 from foreseg.data.sample import BACKGROUND, IGNORE, Sample
 from foreseg.enlarging import best_class, enlarged_labels, enlarged_losses
+from foreseg.loop import MAIN
 from foreseg.losses.pixel import mean_factor
 from foreseg.methods.base import Tensors
 from foreseg.methods.compared import Compared, ComparedSettings
@@ -86,8 +87,9 @@ class Ssul(Compared):
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         network, step = self.network, self.step
         if step.is_first:
+            iterations = self.schedule(self.settings, step)[MAIN]
             for norm in modules_of(network.backbone, *NORMS):
-                norm.momentum = 0.01
+                norm.momentum = min(0.5, max(0.01, 8 / iterations))  # a short step must catch up
             return
         self.teacher = Frozen(network, step.hardware)
         if step.classes > step.old_classes:

@@ -1,6 +1,6 @@
 """A frozen backbone's features of each image, computed once and then read from a bounded cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ class Encoded(NamedTuple):
 
 
 def encode_all(
-    network: Foundation, samples: Sequence[Sample], hardware: Hardware
+    network: Foundation, samples: Iterable[Sample], hardware: Hardware
 ) -> Iterator[Encoded]:
     """Images go through one at a time, so that their features never depend on their company."""
     backbone = digest(

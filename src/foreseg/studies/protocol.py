@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from foreseg.data import Data, Sample, Split, hold_out, open_split
+from foreseg.data import Data, Sample, Split, hold_out, open_train_and_val
 from foreseg.inference import Predictor
 from foreseg.metrics import Confusion
 from foreseg.scenario import Scenario, class_ids, contents, holding, relabel
@@ -24,9 +24,9 @@ class Protocol:
 
     @classmethod
     def open(cls, data: Data, *, holdout: bool = False, disjoint: bool = False) -> "Protocol":
-        train = open_split(data, "train")
+        train, val = open_train_and_val(data)
         if not holdout:
-            return cls(train, open_split(data, "val"), holdout, disjoint)
+            return cls(train, val, holdout, disjoint)
         kept, held = (replace(train, samples=tuple(s)) for s in hold_out(train.samples, HOLD_OUT))
         return cls(kept, held, holdout, disjoint)
 
