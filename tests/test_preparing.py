@@ -155,7 +155,7 @@ def test_a_fine_tuned_model_gets_the_statistics_that_it_lacks(
     assert "0.00% of the pixels changed class" in result.stderr
     again = foreseg.prepare(tmp_path / "prepared", photos, tmp_path / "again", max_change=0)
     once, twice = (tensors_of(m)["state.counts"].sum() for m in (tmp_path / "prepared", again))
-    assert (once, twice) == (22 * 4, 2 * 22 * 4)  # images × cells
+    assert (once.item(), twice.item()) == pytest.approx((22, 44), rel=1e-3)  # in images
     lineage = foreseg.load(
         foreseg.add(again, scenes, tmp_path / "new", classes=NEW)
     ).description.lineage
@@ -182,6 +182,13 @@ def test_a_model_that_moved_too_far_is_written_and_fails(imported, tmp_path):
     with pytest.raises(GateError, match=r"more than 0\.001%"):
         foreseg.prepare(imported, EVERYTHING, tmp_path / "new", max_change=0.001, **settings)
     assert not np.array_equal(masks(tmp_path / "new", EVERYTHING), masks(imported, EVERYTHING))
+
+
+def test_a_model_s_own_statistics_take_in_more_images(first_model, photos, tmp_path):
+    first = first_model("prelearn-stats")
+    prepared = foreseg.prepare(first, photos, tmp_path / "prepared", max_change=0)
+    before, after = (tensors_of(model)["state.counts"].sum() for model in (first, prepared))
+    assert after - before == 22 * 4  # images × cells
 
 
 def test_closed_form_enters_each_image_once(first_model, scenes, photos, tmp_path):

@@ -1,4 +1,4 @@
-"""Fitting new rows to the fixed features of an imported network, after one pass over the images.
+"""Fitting new rows to the fixed features of an imported or a prepared network, in one pass.
 
 Such a network may be large, and works at a scale of its own. So each image is run once, as it
 would be for a prediction, and only the features at some of its pixels are kept.
@@ -21,6 +21,7 @@ from foreseg.data import BACKGROUND, IGNORE, Mask, Picture, Sample
 from foreseg.gaussians import Gaussians
 from foreseg.networks.base import Frozen
 from foreseg.networks.imported import Imported
+from foreseg.networks.wide import Wide
 from foreseg.resizing import resize_image, resize_map
 from foreseg.step import Step
 from foreseg.threads import map_ahead
@@ -50,8 +51,8 @@ class Points(NamedTuple):
 
 
 @torch.no_grad()
-def sample_points(network: Imported, step: Step, seed: int) -> Points:
-    """`Imported.unreduced` features. Each label in an image gets as many, however small it is."""
+def sample_points(network: Wide, step: Step, seed: int) -> Points:
+    """`Wide.unreduced` features. Each label in an image gets as many, however small it is."""
     frozen, device = Frozen(network, step.hardware).network, step.hardware.device
     budget = min(MOST_OF_ONE_IMAGE, math.ceil(POINTS / len(step.samples)))
 
@@ -72,11 +73,11 @@ def sample_points(network: Imported, step: Step, seed: int) -> Points:
     return Points(features, labels, weights * (labels != IGNORE))
 
 
-def _parts(sample: Sample, network: Imported) -> Iterator[tuple[Picture, Mask]]:
+def _parts(sample: Sample, network: Wide) -> Iterator[tuple[Picture, Mask]]:
     image, mask = sample.read_image(), sample.read_mask()
     height, width = size = network.input_size(*mask.shape)
     image = resize_image(image, size)
-    if max(size) <= LONGEST_SIDE or network.plan.rigid:
+    if max(size) <= LONGEST_SIDE or (isinstance(network, Imported) and network.plan.rigid):
         yield image, mask
         return
     mask = resize_map(mask, size)

@@ -26,7 +26,7 @@ from foreseg.methods.prelearn import Prelearn, Prelearning, PrelearnSettings
 from foreseg.networks.base import Frozen, Network
 from foreseg.networks.deeplab import DeepLab
 from foreseg.networks.imported import Imported
-from foreseg.networks.wide import Wide, WideDeepLab, WideSettings, join_stages
+from foreseg.networks.wide import PreparedDeepLab, Wide, WideDeepLab, WideSettings, join_stages
 from foreseg.probing import Probe, absorb, sample_points
 from foreseg.settings import LoopSettings, Scope
 from foreseg.step import Step
@@ -92,22 +92,23 @@ class PrelearnStats(LoopMethod):
         if step.is_first:
             first = resolve(PrelearnSettings, settings.model_dump(), {})
             Prelearn(self.network, first, step).learn({})
-        elif isinstance(self.network, Imported):
+            return self.adopt(self.network, {})
+        if type(self.network) is DeepLab:
+            if step.labelled:
+                raise ForesegError(
+                    f"This model lacks the statistics that {self.name} adds classes with. `foreseg "
+                    "prepare MODEL IMAGES --out NEW` builds them from unlabelled images."
+                )
+            self.network = PreparedDeepLab.around(self.network, settings)
+        if isinstance(self.network, Imported | PreparedDeepLab):
             return {"state": self._probe(self.network, state)}
-        elif state and step.labelled:
+        if step.labelled:
             return super().learn(state)
-        elif state:
-            batches = Batches(step, settings, {})
-            self.frozen, self.gaussians = Frozen(self.network, step.hardware), Gaussians(**state)
-            points, labels, weight = self._sample_cells(lambda x: self.frozen(x).features, batches)
-            self.gaussians.absorb(points, self._guessed(points, labels), weight)
-            return {"state": vars(self.gaussians)}
-        elif step.labelled:
-            raise ForesegError(
-                f"This model lacks the statistics that {self.name} adds classes with. `foreseg "
-                "prepare MODEL IMAGES --out NEW` builds them from unlabelled images."
-            )
-        return self.adopt(self.network, {})
+        frozen, gaussians = Frozen(self.network, step.hardware), Gaussians(**state)
+        batches = Batches(step, settings, {})
+        points, labels, weight = self._sample_cells(lambda x: frozen(x).features, batches)
+        gaussians.absorb(points, self._guessed(points, labels), weight)
+        return {"state": vars(gaussians)}
 
     def adopt(self, network: DeepLab, state: Tensors) -> dict[str, Tensors]:
         settings, step = self.settings, self.step
@@ -121,13 +122,12 @@ class PrelearnStats(LoopMethod):
         points, labels, weight = self._sample_cells(unreduced, Batches(step, settings, {}))
         wide.fit_side(points[:, settings.head_width :])
         points = wide.reduce(points)
-        labels = labels if step.is_first else self._guessed(points, labels)
         gaussians = self._clustered(points, labels)
         gaussians.absorb(points[labels != IGNORE], labels[labels != IGNORE], weight)
         return {"state": vars(gaussians)}
 
-    def _probe(self, network: Imported, state: Tensors) -> Tensors:
-        """Any step on an imported network. The first to see images fits its side path."""
+    def _probe(self, network: Wide, state: Tensors) -> Tensors:
+        """Any step on a network that others trained. The first to see images fits its side path."""
         settings, step = self.settings, self.step
         if step.labelled and not state:
             say(

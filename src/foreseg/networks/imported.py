@@ -13,7 +13,7 @@ from foreseg.hardware import Hardware
 from foreseg.networks.base import Output
 from foreseg.networks.deeplab import MAX_ASPECT
 from foreseg.networks.graph import Call, Graph, Values
-from foreseg.networks.wide import Wide
+from foreseg.networks.wide import Wide, at_places
 from foreseg.resizing import Size, scaled
 from foreseg.settings import LoopSettings
 from foreseg.tensor_files import under
@@ -114,20 +114,11 @@ class Imported(Wide):
         return Output(features[..., :down, :across], logits[..., :height, :width])
 
     def unreduced(self, image: Tensor, places: Tensor) -> Tensor:
-        """The head and then the stages of one image, at (n, 2) `places`: (n, channels).
-
-        A place is x and y as fractions of the image.
-        """
         values = self._run(image)
         if not self.plan.rigid:
             covered = torch.tensor(image.shape[2:]) / torch.tensor(values[PIXELS].shape[2:])
             places = places * covered.flip(0).to(places)
-        grid = (2 * places - 1)[None, None]
-        found = (
-            F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
-            for maps in (self._head(values), self._stages(values))
-        )
-        return torch.cat([part[0, :, 0].T for part in found], 1)
+        return at_places([self._head(values), self._stages(values)], places)
 
     def input_size(self, height: int, width: int) -> Size:
         size, least = self.plan.size, self.plan.least

@@ -27,6 +27,10 @@ class Wide(Growing):
     side: nn.Conv2d
     stage_channels: list[int]
 
+    def unreduced(self, image: Tensor, places: Tensor) -> Tensor:
+        """The head and then the stages of one image, at `places` as for `at_places`."""
+        raise NotImplementedError
+
     def reduce(self, points: Tensor) -> Tensor:
         """From (n, channels) vectors of the head and then the stages to the classifier's input."""
         head, stages = points.tensor_split([-self.side.in_channels], 1)
@@ -75,6 +79,23 @@ class WideDeepLab(DeepLab, Wide):
 
     def decode(self, stages: list[Tensor]) -> Tensor:
         return torch.cat([super().decode(stages), self.side(join_stages(stages))], 1)
+
+
+class PreparedDeepLab(WideDeepLab):
+    """One that `prepare` widened. It learns classes as an imported network does."""
+
+    kind = "prepared-deeplab"
+
+    def unreduced(self, image: Tensor, places: Tensor) -> Tensor:
+        stages = self.encode(image)
+        return at_places([self.head(stages[-1]).float(), join_stages(stages)], places)
+
+
+def at_places(maps: list[Tensor], places: Tensor) -> Tensor:
+    """(n, channels): one image's `maps`, joined, at (n, 2) x and y as fractions of them."""
+    grid = (2 * places - 1)[None, None]
+    found = (F.grid_sample(part, grid, padding_mode="border", align_corners=False) for part in maps)
+    return torch.cat([part[0, :, 0].T for part in found], 1)
 
 
 def join_stages(stages: list[Tensor]) -> Tensor:
