@@ -59,7 +59,8 @@ def test_a_shared_first_step_is_what_the_method_would_have_trained(name, memory,
         split_of(split.classes[1:], pairs), tmp_path / "m", classes=OLD, **settings
     )
     assert_same_model(tmp_path / "s" / run["steps"][0]["model"], alone)
-    assert len(list(tmp_path.glob("s/first-steps/*/curves"))) == 1
+    shared, own = (read_curves(curves) for curves in tmp_path.glob("s/first-steps/*/curves"))
+    assert shared == own  # to the very times, so it was trained once
 
 
 def test_a_study_grows_but_keeps_one_protocol_and_one_meaning_for_a_label(scenes, tmp_path):

@@ -9,7 +9,7 @@ from foreseg.errors import ForesegError
 
 DESCRIPTION = "model.json"
 
-_NAME = re.compile(r"(hf:/*)?((\w[\w.-]*)/\w[\w.-]*)(?:@(.+))?", re.ASCII)
+HUB_NAME = re.compile(r"(hf:/*)?((\w[\w.-]*)/\w[\w.-]*)(?:@(.+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Source:
     @classmethod
     def find(cls, model: str | Path) -> Self:
         """`owner/name` is on the Hub unless `owner` is here. `hf:owner/name` always is."""
-        match = _NAME.fullmatch(model.as_posix() if isinstance(model, Path) else model)
+        match = HUB_NAME.fullmatch(model.as_posix() if isinstance(model, Path) else model)
         if not match or (not match[1] and Path(match[3]).exists()):
             return cls(str(model), Path(model))
         failure = f"{model} is no folder here, and cannot be fetched from the Hugging Face Hub"
-        folder = _fetch(match[2], match[4], DESCRIPTION, failure)
+        folder = fetch(match[2], match[4], DESCRIPTION, failure)
         if not (folder / DESCRIPTION).is_file():
             raise ForesegError(
                 f"{model} on the Hugging Face Hub has no {DESCRIPTION}, so it is not a foreseg "
@@ -38,13 +38,13 @@ class Source:
     def file(self, name: str) -> Path:
         path, failure = self.folder / name, f"Cannot fetch {name} of {self.name}"
         if self.repository and not path.exists():
-            _fetch(self.repository, self.folder.name, name, failure)
+            fetch(self.repository, self.folder.name, name, failure)
             if not path.exists():
                 raise ForesegError(f"{failure}: it was not uploaded, or the Hub is out of reach.")
         return path
 
 
-def _fetch(repository: str, revision: str | None, name: str, failure: str) -> Path:
+def fetch(repository: str, revision: str | None, name: str, failure: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:

@@ -19,7 +19,7 @@ from foreseg.methods import Method
 from foreseg.methods.base import Tensors
 from foreseg.model import DESCRIPTION, Description, Model, StepRecord, write_model
 from foreseg.networks.base import Network
-from foreseg.run_folder import Recipe, RunFolder, differences, running
+from foreseg.run_folder import Recipe, RunFolder, copy_curves, differences, running
 from foreseg.scenario import class_ids, contents, relabel
 from foreseg.settings import Settings
 from foreseg.step import Step
@@ -78,6 +78,7 @@ class Lesson:
             "data": f"{len(self.samples)} images, {contents(self.samples)}",
             "parent": self.parent and digest(self.parent.description.lineage[-1].recipe),
             **self.settings.decisive(first_step=self.parent is None),
+            **({"source": self.method.source} if self.method.source else {}),
             **({"scored": "epoch"} if self.examine else {}),
         }
 
@@ -99,6 +100,7 @@ class Lesson:
             method, state = self.begin(hardware, run)
             if twin := self.twin:
                 run.started -= twin.description.lineage[0].seconds
+                ranks.on_leader(lambda: copy_curves(twin.folder, run.path))
                 parts = method.adopt(twin.read_network().to(hardware.device), twin.read("state"))
             else:
                 parts = method.learn(state)
@@ -124,8 +126,7 @@ class Lesson:
             network = parent.read_network()
         else:
             weights = "random" if self.twin else settings.weights
-            build = getattr(self.method, "first_network", self.method.network_type)
-            network = build(settings, step.classes, weights)
+            network = self.method.first_network(settings, step.classes, weights)
         inherits = parent and parent.description.method == self.method.name
         state = parent.read("state") if parent and inherits else {}
         return self.method(network.to(hardware.device), settings, step), state

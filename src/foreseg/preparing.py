@@ -18,6 +18,7 @@ from foreseg.data.images import examine_image
 from foreseg.data.names import BACKGROUND_NAME
 from foreseg.data.readers.folder import Folder
 from foreseg.errors import ForesegError, GateError
+from foreseg.inheritance import check_known, later_settings
 from foreseg.inputs import find_photos
 from foreseg.lesson import Lesson
 from foreseg.methods import Method, find_method
@@ -28,7 +29,7 @@ from foreseg.model import Model
 from foreseg.review import Review
 from foreseg.settings import Scope
 from foreseg.threads import map_ahead
-from foreseg.training import REVIEWED_IMAGES, _check_known, _later_settings
+from foreseg.training import REVIEWED_IMAGES
 
 _PREPARING: tuple[type[Method], ...] = PrelearnStats, Prelearn, ClosedForm
 """The methods that learn from unlabelled images. A model of any other gets the first that fits."""
@@ -58,11 +59,11 @@ def prepare(
     explicit, parent = explicit_values(config, settings), Model(model, device)
     method = _choose_method(parent, explicit.pop("method", None))
     preset = explicit.pop("preset", parent.description.preset)
-    _check_known(explicit, method)
+    check_known(explicit, method)
     # For what the model's own method lacked, such as auxiliary_classes, this is the first step.
     fresh = method.schema.names_in(Scope.FIRST) - type(parent.settings).model_fields.keys()
     lasting = {name: explicit.pop(name) for name in fresh & explicit.keys()}
-    own = _later_settings(parent, method, preset, "", {})
+    own = later_settings(parent, method, preset, "", {})
     handed_on = resolve(method.schema, own.model_dump(), lasting)
     resolved = resolve_later(handed_on, {}, explicit)
     split = _unlabelled(images)

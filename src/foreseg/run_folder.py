@@ -47,12 +47,16 @@ class RunFolder:
         with writing(out):
             shutil.rmtree(draft, ignore_errors=True)
             write(draft)
-            if self.curves.exists():
-                shutil.copytree(self.curves, draft / CURVES)
+            copy_curves(self.path, draft)
             if out.exists():
                 shutil.rmtree(replaced, ignore_errors=True)
                 out.rename(replaced)
             draft.rename(out)
+
+
+def copy_curves(source: Path, target: Path) -> None:
+    if (source / CURVES).exists():
+        shutil.copytree(source / CURVES, target / CURVES, dirs_exist_ok=True)
 
 
 def unfinished(out: Path) -> Path:

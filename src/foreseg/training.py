@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from foreseg import ranks
-from foreseg.configuration import explicit_values, resolve, resolve_later
+from foreseg.configuration import explicit_values, resolve
 from foreseg.console import say
 from foreseg.data import Data, Sample, Split, hold_out, open_split, open_train_and_val
 from foreseg.discovery.folder import MAPS
 from foreseg.discovery.naming import Naming, open_clusters
 from foreseg.errors import ForesegError, GateError
 from foreseg.hardware import Hardware
+from foreseg.inheritance import check_known, later_settings
 from foreseg.lesson import Lesson
 from foreseg.methods import METHODS, Method, find_method
 from foreseg.model import Model, write_description
 from foreseg.networks.base import Network
 from foreseg.review import Review
 from foreseg.scenario import Names, find_classes, holding, listed
-from foreseg.settings import Scope, Settings
 
 REVIEWED_IMAGES = 100
 """About this many at most, unless the review is a gate or has images of its own."""
@@ -47,7 +47,7 @@ def train(
     explicit = explicit_values(config, settings)
     method = find_method(explicit.pop("method", "closed-form"))
     preset = explicit.pop("preset", "small" if Hardware.choose(device).is_gpu else "cpu")
-    _check_known(explicit, method)
+    check_known(explicit, method)
     split = open_split(data, "train", names=listed(classes) or None)
     resolved = resolve(method.schema, method.defaults(preset, split.layout), explicit)
     labelled = range(1, len(split.classes)) if classes is None else _labelled(classes, split)
@@ -93,12 +93,12 @@ def add(
     method = find_method(explicit.pop("method")) if "method" in explicit else _own_method(parent)
     _check_follows(method, parent)
     preset, hint = explicit.pop("preset", before.preset), listed(classes) or None
-    _check_known(explicit, method)
+    check_known(explicit, method)
     if from_clusters is None:
         split, images = _open_labelled(data, hint)
     else:
         split, images = _open_discovered(data, from_clusters, classes, parent)
-    resolved = _later_settings(parent, method, preset, split.layout, explicit)
+    resolved = later_settings(parent, method, preset, split.layout, explicit)
     labelled = sorted(_present(split)) if classes is None else _labelled(classes, split)
     if not labelled:
         raise ForesegError(f"No training image of {split.source} has a pixel of any class.")
@@ -177,40 +177,6 @@ def _own_method(model: Model) -> type[Method]:
             "Give its file as --method FILE.py, or choose another --method."
         )
     return METHODS[name]
-
-
-def _later_settings(
-    parent: Model, method: type[Method], preset: str, layout: str, explicit: Mapping[str, Any]
-) -> Settings:
-    """The model's own settings, unless another method, another preset or the user has a say."""
-    before, defaults = parent.description, method.defaults(preset, layout)
-    if method.name == before.method:
-        own = resolve(method.schema, before.settings, {})
-        changes = {}
-    else:
-        own = resolve(method.schema, defaults | _chosen(parent, method, layout), {})
-        changes = method.own_defaults(preset, layout)
-    once = {name: method.schema.model_fields[name].default for name in own.names_in(Scope.ONCE)}
-    return resolve_later(own, once | (changes if preset == before.preset else defaults), explicit)
-
-
-def _chosen(parent: Model, method: type[Method], layout: str) -> dict[str, Any]:
-    """What `method` inherits from a model of another: not what that one merely took by default."""
-    before, values = parent.description, parent.settings.shared_with(method.schema)
-    if former := METHODS.get(before.method):
-        usual = resolve(former.schema, former.defaults(before.preset, layout), {})
-        later = usual.model_dump(include=usual.names_in(Scope.LATER))
-        return {k: v for k, v in values.items() if k not in later or v != later[k]}
-    return values
-
-
-def _check_known(settings: Mapping[str, Any], method: type[Method]) -> None:
-    for name in settings.keys() - method.schema.model_fields.keys():
-        if others := [m.name for m in METHODS.values() if name in m.schema.model_fields]:
-            raise ForesegError(
-                f"The method {method.name} has no setting {name!r}. Leave it out, or choose a "
-                f"--method that has: {', '.join(others)}."
-            )
 
 
 def _check_follows(method: type[Method], parent: Model) -> None:

@@ -351,7 +351,11 @@ def test_a_method_that_takes_over_a_model_brings_its_own_recipe(first_model, sce
     ("name", "layout", "expected"),
     [
         ("mib", "voc", {"batch_size": 24, "nesterov": True, "epochs": 30, "freeze_norm": False}),
-        ("plop", "ade20k", {"feature_weight": 1e-3, "logit_weight": 1e-5, "epochs": 60}),
+        (
+            "plop",
+            "ade20k",
+            {"feature_weight": 1e-3, "logit_weight": 1e-5, "thresholds": "released"},
+        ),
         ("rcil", "ade20k", {"feature_weight": 5e-6, "logit_weight": 5e-7, "kd_weight": 100}),
         ("sdr", "voc", {"batch_size": 8, "kd_weight": 100}),
         ("ssul", "voc", {"batch_size": 32, "epochs": 50, "later_lr": 0.01, "unknown": "salient"}),

@@ -19,7 +19,7 @@ from foreseg.data.findings import some
 from foreseg.errors import ForesegError
 from foreseg.foreign.checkpoints import fill, read_weights
 from foreseg.foreign.tracing import first_line
-from foreseg.hub import _NAME, _fetch
+from foreseg.hub import HUB_NAME, fetch
 from foreseg.resizing import Size
 
 Levels = tuple[float, ...]
@@ -112,14 +112,14 @@ def _from_folder(name: str | Path) -> Source:
 
 def _local(name: str | Path) -> Path:
     """The folder itself, or what the Hub has of the model's description and weights."""
-    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    match = HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if not match or (not match[1] and Path(match[3]).exists()) or Path(name).suffix in _WEIGHTS:
         return existing(Path(name))
     failure = f"{name} is no folder here, and cannot be fetched from the Hugging Face Hub"
-    folder = _fetch(match[2], match[4], "*.json", failure)
+    folder = fetch(match[2], match[4], "*.json", failure)
     for weights in "model*.safetensors", "pytorch_model*.bin":
         if not any(folder.glob("*.safetensors")):
-            _fetch(match[2], folder.name, weights, failure)
+            fetch(match[2], folder.name, weights, failure)
     return folder
 
 

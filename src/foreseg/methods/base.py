@@ -41,6 +41,11 @@ class Method(nn.Module):
         return {}
 
     @classmethod
+    def first_network(cls, settings: Any, classes: int, weights: str) -> Network:
+        """The untrained network with which its first step begins."""
+        return cls.network_type(settings, classes, weights)
+
+    @classmethod
     def accepts(cls, network_type: type[Network]) -> bool:
         """Whether it can add classes to a model with such a network."""
         return cls.continual and network_type is cls.network_type

@@ -45,9 +45,15 @@ class Plop(Compared, Student):
 
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
-        on_ade = {"feature_weight": 1e-3, "logit_weight": 1e-5} if layout == "ade20k" else {}
         # Through frozen norms, the pooled distances' gradient is six times as large.
-        return super().own_defaults(preset, layout) | on_ade | {"freeze_norm": False}
+        values = super().own_defaults(preset, layout) | {"freeze_norm": False}
+        if layout == "ade20k":
+            values |= {"feature_weight": 1e-3, "logit_weight": 1e-5}
+        if preset != "paper":
+            # A short step leaves the model unsure, and the released rule then rejects all of the
+            # next step's background, which the new class takes over.
+            values["thresholds"] = "median"
+        return values
 
     @classmethod
     def published_epochs(cls, step: Step) -> int | None:

@@ -61,8 +61,6 @@ class PrelearnStats(LoopMethod):
     name = "prelearn-stats"
     schema = PrelearnStatsSettings
     network_type = WideDeepLab
-    first_network = DeepLab
-    """What the first step trains, and then widens."""
     first_step_as = "prelearn"
     settings: PrelearnStatsSettings
     pool: Tensor
@@ -73,6 +71,11 @@ class PrelearnStats(LoopMethod):
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
         return dict(_FIXED)
+
+    @classmethod
+    def first_network(cls, settings: Any, classes: int, weights: str) -> Network:
+        """The first step trains a plain one, and then widens it."""
+        return DeepLab(settings, classes, weights)
 
     @classmethod
     def accepts(cls, network_type: type[Network]) -> bool:

@@ -88,7 +88,9 @@ def lesson_of(
     method = find_method(values.pop("method"))
     resolved = resolve(method.schema, method.own_defaults("cpu", split.layout), values)
     labelled = labelled or range(1, len(split.classes))
-    return Lesson(method, "cpu", resolved, split, labelled, Model(parent, "cpu") if parent else None)
+    return Lesson(
+        method, "cpu", resolved, split, labelled, Model(parent, "cpu") if parent else None
+    )
 
 
 def begun(
