@@ -43,7 +43,7 @@ def main() -> None:
     session = onnxruntime.InferenceSession(content, threads)
     ways = {
         "ONNX Runtime": lambda image: session.run(None, {"image": image[None]})[0][0],
-        "PyTorch": predictor.predict,
+        "PyTorch": lambda image: predictor.one(image).mask,
     }
     masks = []
     for name, way in ways.items():

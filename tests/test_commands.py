@@ -156,3 +156,8 @@ def test_the_demo_shows_forgetting_and_its_cure(tmp_path):
     html = page.read_text()
     assert f"{runs['prelearn']['new']:.1f}" in html
     assert html.count('alt="prelearn"') == 6
+
+
+def test_a_model_of_one_class_has_a_report(scenes, tmp_path):
+    model = foreseg.train(scenes, tmp_path / "m", classes="car", **tiny("finetune"))
+    assert "Feature fitness" in foreseg.report(model, data=scenes, images=1).read_text()

@@ -324,3 +324,22 @@ def test_an_imported_model_exports_with_free_sizes(kind, size, tmp_path):
     for image in (photo(*sides) for sides in SIZES):
         (masks,) = session.run(None, {"image": image[None]})
         assert (masks[0] == foreseg.load(out).predict(image)).mean() > 0.995
+
+
+def test_a_module_that_acts_otherwise_on_large_images_is_refused(tmp_path):
+    class Fickle(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.flip(-1) if x.shape[-1] > 300 else x)
+
+    module = Fickle(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    with pytest.raises(ForesegError, match="cannot be imported"):
+        foreseg.import_model(module, tmp_path / "m", classes="background,thing")
+
+
+def test_the_confidence_of_sigmoid_outputs_is_their_own(tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 2, 1), nn.Sigmoid())
+    module[2].weight.data.zero_()
+    module[2].bias.data.fill_(5)
+    model = foreseg.import_model(module, tmp_path / "m", classes="a,b", add_background=True)
+    _, confidence = foreseg.load(model).predict(np.zeros((40, 40, 3), np.uint8), confidence=True)
+    assert confidence.min() > 0.99

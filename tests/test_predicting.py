@@ -169,3 +169,22 @@ def test_an_overlay_in_bands_equals_one_of_any_part():
     mask = rng.integers(IGNORE, 4, (12, 2**14), np.int16).repeat(3, 0).repeat(4, 1)
     image = rng.integers(0, 256, (*mask.shape, 3), np.uint8)
     assert (overlay(image, mask)[:, :40] == overlay(image[:, :41], mask[:, :41])[:, :40]).all()
+
+
+def test_labels_are_neither_predicted_on_nor_replaced(model, scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    assert len(foreseg.predict(model, data, tmp_path / "out")) == 16 + 6
+    with pytest.raises(ForesegError, match="is no earlier prediction"):
+        foreseg.predict(model, data / "images", data / "masks")
+    label = "masks/val/val0000.png"
+    assert (data / label).read_bytes() == (scenes / label).read_bytes()
+    for options in {"overwrite": True}, {}:
+        foreseg.predict(model, data / "images/val", data / "masks/val", **options)
+    assert (data / label).read_bytes() != (scenes / label).read_bytes()
+
+
+def test_an_image_too_large_for_its_tiles_does_not_lose_the_rest(model, tmp_path):
+    images = [np.zeros((side, side, 3), np.uint8) for side in (2000, 4)]
+    with pytest.raises(ForesegError, match="Image 0: A 2000×2000 image would be run at"):
+        foreseg.predict(model, images, tmp_path, tile=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["0001.png"]

@@ -9,7 +9,7 @@ from tiny import NEW, split_of, tiny
 
 import foreseg
 from foreseg import GateError, training
-from foreseg.data import opening
+from foreseg.data import open_split, opening
 from foreseg.methods import find_method
 from foreseg.review import Review
 
@@ -186,3 +186,19 @@ def test_the_new_model_keeps_the_scores_that_eval_gives(first_model, scenes, tmp
     model = foreseg.add(first_model("baseline"), scenes, tmp_path / "m", classes="kite")
     kept = foreseg.load(model).description.scores
     assert (kept.iou, kept.data) == (foreseg.eval(model, scenes).iou, scenes.name)
+
+
+def test_no_score_is_kept_that_the_images_cannot_give(first_model, scenes, tmp_path):
+    pairs = {
+        name: [(s.read_image(), s.read_mask() == 5) for s in open_split(scenes, name).samples]
+        for name in ("train", "val")
+    }
+    train, val = (split_of(["kite"], part) for part in pairs.values())
+    seen = foreseg.add(first_model("baseline"), train, tmp_path / "a")
+    assert foreseg.load(seen).description.scores is None
+    unseen = foreseg.add(first_model("baseline"), train, tmp_path / "b", test=val)
+    assert foreseg.load(unseen).description.scores.old is None
+    assert "over 2 of 5 classes" in (unseen / "README.md").read_text()
+    (unseen / "README.md").write_text("edited")
+    foreseg.add(first_model("baseline"), train, unseen, test=val)
+    assert (unseen / "README.md").read_text() == "edited"

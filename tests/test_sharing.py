@@ -171,3 +171,13 @@ def test_offline_the_hub_s_own_cache_serves(private, tmp_path, monkeypatch):
         model.read("state")
     with pytest.raises(ForesegError, match="out of reach"):
         foreseg.load("ada/elsewhere")
+
+
+def test_overwriting_deletes_nothing_but_a_model(private, scenes, tmp_path):
+    copy = foreseg.export(private, share=tmp_path / "clone")
+    (copy / "LICENSE").write_text("mine")
+    with pytest.raises(ForesegError, match="would delete LICENSE"):
+        foreseg.export(private, share=copy, overwrite=True)
+    with pytest.raises(ForesegError, match="would delete LICENSE"):
+        foreseg.train(scenes, copy, overwrite=True, **tiny("finetune"))
+    assert (copy / "LICENSE").read_text() == "mine"

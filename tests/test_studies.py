@@ -194,3 +194,38 @@ def test_options_win_over_a_study_file(scenes, tmp_path, capsys):
         foreseg.benchmark(scenes, tmp_path / "s", study=study)
     with pytest.raises(ForesegError, match="Did you mean 'table1'"):
         foreseg.benchmark(scenes, tmp_path / "s", study="table-1")
+
+
+def test_a_run_that_fails_holds_up_no_other_and_binds_no_label(scenes, tmp_path):
+    settings = PLAIN | {"setup": "4-1", "method": "mib:weights=missing.pt,finetune"}
+    with pytest.raises(ForesegError, match=r"1 of 2 runs failed.\nmib:weights=missing.pt on 4-1"):
+        foreseg.benchmark(scenes, tmp_path, **settings)
+    assert [run["method"] for run in results_of(tmp_path)] == ["finetune"]
+    with pytest.raises(ForesegError, match="no backbone 'resnet1'"):
+        foreseg.benchmark(scenes, tmp_path, **settings | {"method": "mib", "backbone": "resnet1"})
+    assert foreseg.benchmark(scenes, tmp_path, **settings | {"method": "mib"})
+
+
+def test_the_last_step_is_scored_on_every_image_and_the_split_is_named_truly(scenes, tmp_path):
+    split = open_split(scenes, "train")
+    pairs = [(s.read_image(), s.read_mask()) for s in split.samples]
+    data = split_of(split.classes[1:], [*pairs, (pairs[0][0] // 2, 0 * pairs[0][1])])
+    method = "finetune:atrous_rates=[2,4]"
+    (run,) = foreseg.benchmark(data, tmp_path, setup="4-1", **PLAIN | {"method": method})
+    assert sum(map(sum, run["confusion"])) == 17 * 512**2
+    assert (run["protocol"]["split"], run["settings"]["atrous_rates"]) == ("train", [2, 4])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("order: 5", "Bad option order = 5"),
+        ("order: ''", "An order is empty"),
+        ("methods: [mib]", "Did you mean 'method'"),
+        ("method: recall\nonly_with: {recall: replay}", "No method is left"),
+    ],
+)
+def test_a_bad_study_file_is_refused(line, message, scenes, tmp_path):
+    (tmp_path / "s.yaml").write_text(f"setup: 4-1\n{line}")
+    with pytest.raises(ForesegError, match=message):
+        foreseg.benchmark(scenes, tmp_path / "out", study=tmp_path / "s.yaml")

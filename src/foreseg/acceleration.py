@@ -64,8 +64,13 @@ def _repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
                 parts = list(block.modules())
                 syncs = any(isinstance(m, nn.SyncBatchNorm) and m.training for m in parts)
                 if len(parts) > 1 and not syncs:
-                    alike[repr(block)].append(block)
+                    alike[_shape_of(block)].append(block)
             yield from (block for blocks in alike.values() if len(blocks) > 1 for block in blocks)
+
+
+def _shape_of(block: nn.Module) -> tuple[object, ...]:
+    """A block whose last activation was moved out is still worth compiling with its like."""
+    return type(block), *(parameter.shape for parameter in block.parameters())
 
 
 def captured(

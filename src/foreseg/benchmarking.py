@@ -51,6 +51,8 @@ def benchmark(
         if method in methods and setting not in settings:
             methods.remove(method)
             say(f"{method} is left out. It needs --set {setting}=FOLDER.")
+    if not methods:
+        raise ForesegError("No method is left to run.")
     hardware = Hardware.choose(device)
     preset = design.preset or ("paper" if hardware.is_gpu else "cpu")
     protocol = Protocol.open(data, holdout=design.holdout, disjoint=design.disjoint)

@@ -49,7 +49,8 @@ def class_table(description: Description) -> Table:
 def lineage_table(description: Description) -> Table:
     rows = [
         [
-            f"{number}. {step.method}",
+            f"{number}. {step.method}"
+            + ", model-labelled" * (step.recipe.get("labels") == "clusters"),
             str(len(step.added)),
             f"{step.images:,}",
             f"{step.seconds:,.0f}",
@@ -67,8 +68,10 @@ def score_line(description: Description) -> str:
     groups = ""
     if scores.new is not None:
         groups = f" (first step's classes {percent(scores.old)}, later ones {percent(scores.new)})"
+    scored = sum(iou is not None for iou in scores.iou.values())
     return (
-        f"mIoU {percent(scores.miou)}{groups} on {scores.images:,} images of {scores.data}; "
+        f"mIoU {percent(scores.miou)} over {scored} of {len(scores.iou)} classes{groups} "
+        f"on {scores.images:,} images of {scores.data}; "
         f"{scores.protocol}."
     )
 
@@ -91,11 +94,11 @@ def card(description: Description) -> str:
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
         "# A foreseg model",
-        _text(f"{summary(description)} {memory_line(description)}"),
+        escaped(f"{summary(description)} {memory_line(description)}"),
         "## Use",
         _USE,
         "## Classes",
-        _text(score_line(description)),
+        escaped(score_line(description)),
         _markdown(class_table(description)),
         "## Lineage",
         _markdown(lineage_table(description)),
@@ -105,13 +108,13 @@ def card(description: Description) -> str:
 
 def _markdown(table: Table) -> str:
     def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(map(_text, cells)) + " |"
+        return "| " + " | ".join(map(escaped, cells)) + " |"
 
     rule = "|---|" + "---:|" * (len(table.header) - 1)
     return "\n".join([line(table.header), rule, *map(line, table.rows)])
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     """Markdown that shows `text` as it is, so that a class name cannot become a link or a tag."""
-    special = r"[\\`*_\[\]<>|&~$@]|:(?=\S)|(?<=www)\."
+    special = r"[\\`*_\[\]<>|&~$@#]|:(?=\S)|(?<=www)\."
     return re.sub(special, r"\\\g<0>", printable(text.replace("\n", " ")))

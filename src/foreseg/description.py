@@ -31,7 +31,10 @@ class ScoreRecord(BaseModel):
     @classmethod
     def of(cls, scores: "Scores", data: str) -> "ScoreRecord":
         """`data` names what was scored. It is published with the model, so give no path."""
-        return cls(data=data, **scores.as_json())
+        record = cls(data=data, **scores.as_json())
+        if all(iou is None for iou in list(scores.iou.values())[1 : scores.old_classes]):
+            record.old = None  # the background alone says nothing of them
+        return record
 
 
 class StepRecord(BaseModel):

@@ -19,6 +19,7 @@ from foreseg.errors import ForesegError
 from foreseg.files import writing
 from foreseg.inputs import find_photos
 from foreseg.model import Model, opened
+from foreseg.targets import check_apart
 from foreseg.threads import map_ahead
 
 _UNREADABLE_SHOWN = 10
@@ -96,10 +97,7 @@ def _discover(model: Model, images: Path, out: Path, most: int, seed: int) -> No
 
 def _claim(out: Path, model: Model) -> None:
     """Make the folder before the long wait. An earlier discovery is all that it may hold."""
-    if out.resolve().is_relative_to(model.folder.resolve()):
-        raise ForesegError(
-            f"{model.folder} is the input, which never changes. Choose another --out."
-        )
+    check_apart(model.folder, out)
     if out.exists() and not (out / MAPS).is_file() and (out.is_file() or any(out.glob("[!.]*"))):
         raise ForesegError(f"{out} exists, and `discover` did not write it. Choose another --out.")
     with writing(out):

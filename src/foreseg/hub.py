@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, first_line
 
 DESCRIPTION = "model.json"
 
@@ -56,5 +56,5 @@ def fetch(repository: str, revision: str | None, name: str, failure: str) -> Pat
         elif isinstance(error, FileNotFoundError):
             cause = "the Hub is out of reach, and its cache on this machine has no copy."
         else:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
         raise ForesegError(f"{failure}: {cause}") from error

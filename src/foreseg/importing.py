@@ -18,12 +18,12 @@ from foreseg.foreign.naming import name_outputs, read_names
 from foreseg.foreign.sources import Levels, open_source
 from foreseg.foreign.tracing import Original, convert
 from foreseg.hardware import Hardware
-from foreseg.lesson import is_done
 from foreseg.methods.prelearn_stats import PrelearnStats, PrelearnStatsSettings
 from foreseg.model import Description, StepRecord, write_model
 from foreseg.resizing import Size
 from foreseg.run_folder import running
 from foreseg.scenario import Names
+from foreseg.targets import is_done
 from foreseg.tensor_files import checksum
 
 Numbers = str | float | Sequence[float]

@@ -78,9 +78,6 @@ class Predictor:
     def plan(self, size: Size, view: View = AS_TRAINED) -> Plan:
         return view.plan(self.frozen.network.input_size, size)
 
-    def predict(self, image: Picture) -> Mask:
-        return self.one(image).mask
-
     def one(self, image: Picture, view: View = AS_TRAINED, confidence: bool = False) -> Prediction:
         plan = self.plan((image.shape[0], image.shape[1]), view)
         image = resize_image(image, plan.seen)

@@ -8,6 +8,9 @@ from PIL import Image
 
 from foreseg.console import say
 from foreseg.data import Picture, as_picture, find_images, read_image
+from foreseg.data.description import Description
+from foreseg.data.findings import Findings
+from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.mask_folders import MARKED
 from foreseg.errors import ForesegError
 
@@ -40,14 +43,20 @@ def picture_of(image: Any) -> Picture:
 
 
 def find_photos(path: Path) -> list[Path]:
-    """`find_images`, without label files that lie beside their image, as a_mask.png by a.jpg."""
+    """`find_images` without a data set's masks: those in a folder of labels, or as a_mask.png."""
     files = find_images(path)
+    if not path.is_dir():
+        return files
     stems = {(file.parent, file.stem) for file in files}
-    photos = [
-        file
-        for file in files
-        if not ((match := MARKED.fullmatch(file.stem)) and (file.parent, match[1]) in stems)
-    ]
-    if labels := sorted(set(files) - set(photos)):
-        say(f"Left out as masks of the images beside them: {len(labels)}, such as {labels[0]}.")
-    return photos
+    folder = Folder(path, files, Description(), None, Findings())
+
+    def is_label(file: Path) -> bool:
+        marked = MARKED.fullmatch(file.stem)
+        beside = bool(marked and (file.parent, marked[1]) in stems)
+        return beside or (has_images and folder.place(file).role != "images")
+
+    roles = {folder.place(file).role for file in files}
+    has_images = {"images", "masks"} <= roles
+    if labels := set(filter(is_label, files)):
+        say(f"Left out as labels of the other images: {len(labels)}, such as {min(labels)}.")
+    return [file for file in files if file not in labels]

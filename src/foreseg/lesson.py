@@ -17,12 +17,13 @@ from foreseg.hardware import Hardware
 from foreseg.loop import seed_torch
 from foreseg.methods import Method
 from foreseg.methods.base import Tensors
-from foreseg.model import DESCRIPTION, Description, Model, StepRecord, write_model
+from foreseg.model import Description, Model, StepRecord, write_model
 from foreseg.networks.base import Network
-from foreseg.run_folder import Recipe, RunFolder, copy_curves, differences, running
+from foreseg.run_folder import Recipe, RunFolder, copy_curves, running
 from foreseg.scenario import class_ids, contents, relabel
 from foreseg.settings import Settings
 from foreseg.step import Step
+from foreseg.targets import is_done
 
 UNKNOWN_IMAGES = 1000
 """How many images a model that was trained elsewhere is taken to have seen."""
@@ -48,6 +49,8 @@ class Lesson:
     """Gives the scores to record after each epoch."""
     handed_on: Settings | None = None
     """The settings that the next step continues with, if they are not this one's."""
+    remarks: Recipe = field(default_factory=dict)
+    """What else decides the step, for its recipe."""
 
     def __post_init__(self) -> None:
         self.names = [self.split.classes[index] for index in self.labelled]
@@ -78,6 +81,7 @@ class Lesson:
             "data": f"{len(self.samples)} images, {contents(self.samples)}",
             "parent": self.parent and digest(self.parent.description.lineage[-1].recipe),
             **self.settings.decisive(first_step=self.parent is None),
+            **self.remarks,
             **({"source": self.method.source} if self.method.source else {}),
             **({"scored": "epoch"} if self.examine else {}),
         }
@@ -104,8 +108,9 @@ class Lesson:
                 parts = method.adopt(twin.read_network().to(hardware.device), twin.read("state"))
             else:
                 parts = method.learn(state)
-            if not self.labelled and method.step.memory and self.parent:
-                parts["memory"] = self.parent.read("memory")  # unlabelled images do not join it
+            if self.parent and not self.labelled:  # unlabelled images do not join the memory
+                parts.pop("memory", None)
+                parts |= {"memory": self.parent.read("memory")} if method.step.memory else {}
             parts["weights"] = method.network.state_dict()
             write = partial(write_model, description=self._describe(method), parts=parts)
             ranks.on_leader(lambda: run.publish(write, target))
@@ -173,23 +178,3 @@ class Lesson:
             settings=(self.handed_on or self.settings).model_dump(mode="json"),
             lineage=[*(self.parent.description.lineage if self.parent else []), record],
         )
-
-
-def is_done(out: Path, recipe: Recipe, source: Path | None, overwrite: bool) -> bool:
-    """Whether `out` already is the model of `recipe`. Refuses one that holds anything else."""
-    if source and (source.resolve().is_relative_to(out) or out.is_relative_to(source.resolve())):
-        raise ForesegError(
-            f"{source.resolve()} is the input, which never changes. Choose another --out."
-        )
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return False
-    if not (out / DESCRIPTION).is_file():
-        raise ForesegError(f"{out} exists and is not a model. Choose another --out.")
-    if overwrite:
-        return False
-    if changes := differences(Description.read(out).lineage[-1].recipe, recipe):
-        raise ForesegError(
-            f"{out} already holds a different model: {changes}. "
-            "Choose another --out, or replace it with --overwrite."
-        )
-    return True

@@ -1,15 +1,16 @@
 """The earlier images that a model keeps to replay, chosen as SSUL chooses them."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from itertools import cycle
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foreseg import ranks
-from foreseg.batches import Batches, at_stride
+from foreseg.batches import Batches
 from foreseg.cache import digest
 from foreseg.data.sample import BACKGROUND, Sample
 from foreseg.networks.base import Frozen, Network
@@ -43,14 +44,18 @@ def choose(present: Sequence[Set[int]], size: int, rng: np.random.Generator) -> 
     """Go round the classes, each taking a random image that holds it, until `size` are taken."""
     order = rng.permutation(len(present)).tolist()
     classes = rng.permutation(sorted(set().union(*present))).tolist()
-    queues = [iter([index for index in order if c in present[index]]) for c in classes]
-    size = min(size, sum(map(bool, present)))
+    return [order[place] for place in take_turns([present[i] for i in order], classes, size)]
+
+
+def take_turns(present: Sequence[Set[int]], classes: Sequence[int], count: int) -> list[int]:
+    """Up to `count` images, for which `classes` take turns to pick the next that holds them."""
+    queues = deque(iter([i for i, held in enumerate(present) if c in held]) for c in classes)
     chosen: dict[int, None] = {}
-    for queue in cycle(queues):
-        if len(chosen) == size:
-            break
-        if (index := next((index for index in queue if index not in chosen), None)) is not None:
+    while queues and len(chosen) < count:
+        queue = queues.popleft()
+        if (index := next((i for i in queue if i not in chosen), None)) is not None:
             chosen[index] = None
+            queues.append(queue)
     return list(chosen)
 
 
@@ -73,9 +78,10 @@ def _old_classes_seen(network: Network, batches: Batches) -> Iterator[tuple[int,
     frozen = Frozen(network, step.hardware)
     for batch in batches.whole(ranks.my_share(range(len(step.samples)))):
         probability, classes = network.probabilities(frozen(batch.images).logits).max(1)
-        unlabelled = (
-            at_stride(batch.labels, batch.labels.shape[1] // classes.shape[1]) == BACKGROUND
+        labels = F.interpolate(
+            batch.labels[:, None].float(), classes.shape[1:], mode="nearest-exact"
         )
+        unlabelled = labels[:, 0] == BACKGROUND
         counted = unlabelled & (probability >= CONFIDENT) & (classes < step.old_classes)
         for index, found in zip(batch.index.tolist(), classes * counted, strict=True):
             yield index, set(found.unique().tolist()) - {BACKGROUND}

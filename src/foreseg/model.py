@@ -10,7 +10,7 @@ from torch import Tensor
 from foreseg.card import CARD, card
 from foreseg.configuration import resolve
 from foreseg.description import FORMAT_VERSION, Description, ScoreRecord, StepRecord
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, first_line
 from foreseg.files import write_file
 from foreseg.hardware import Hardware
 from foreseg.hub import DESCRIPTION, Source
@@ -18,6 +18,7 @@ from foreseg.inference import Prediction, Predictor
 from foreseg.inputs import Images, is_batch, is_one, picture_of, unpack
 from foreseg.methods import METHODS
 from foreseg.networks.base import Network
+from foreseg.settings import Scope
 from foreseg.tensor_files import load_tensors, save_tensors
 from foreseg.tiling import View
 
@@ -43,6 +44,10 @@ class Model:
         self.folder = self.source.folder
         self.description = Description.read(self.folder)
         saved, schema = self.description.settings, self.description.network_type.schema
+        if self.source.repository:  # a stranger's paths mean nothing here, and are never opened
+            saved |= {name: None for name in saved if name in _folder_settings()}
+            if saved.get("weights") not in (None, "pretrained"):
+                saved["weights"] = "random"
         try:
             if method := METHODS.get(self.description.method):
                 self.settings = resolve(method.schema, {}, saved)
@@ -100,10 +105,14 @@ class Model:
         try:
             return self.description.network_type.restore(self.settings, len(self.classes), weights)
         except RuntimeError as error:
-            cause = str(error).splitlines()[:2][-1].strip()[:300]
+            cause = first_line(error)
             raise ForesegError(
                 f"The weights in {self.folder} do not fit its {DESCRIPTION}: {cause}"
             ) from error
+
+
+def _folder_settings() -> set[str]:
+    return set().union(*(method.schema.names_in(Scope.FOLDER) for method in METHODS.values()))
 
 
 def load(model: str | Path, device: str | None = None) -> Model:

@@ -45,7 +45,7 @@ def _overlay(image: Picture, mask: Mask) -> Picture:
     return np.where(outline[..., None], colours, tinted)
 
 
-def encode_mask(mask: Mask, class_count: int) -> bytes:
+def encode_mask(mask: Mask, class_count: int, **options: Any) -> bytes:
     """A PNG of class ids: with a palette for up to 255 classes, and 16-bit for more.
 
     `IGNORE` is stored as the largest value, 255 or 65535.
@@ -55,7 +55,7 @@ def encode_mask(mask: Mask, class_count: int) -> bytes:
         image.putpalette(palette(255).tobytes() + b"\xff\xff\xff")
     else:
         image = Image.fromarray(mask.astype(np.uint16))
-    return encode(image, "PNG")
+    return encode(image, "PNG", **options)
 
 
 def encode(image: Image.Image, kind: str, **options: Any) -> bytes:

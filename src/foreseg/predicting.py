@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from foreseg import ranks
 from foreseg.console import say, track
@@ -25,6 +26,7 @@ from foreseg.pictures import encode, encode_mask, overlay
 from foreseg.resizing import resize_image, resize_map, within
 from foreseg.tiling import Plan, View
 
+SIGNATURE = "Software", "foreseg predict"
 LONGEST_OVERLAY = 60_000
 """A JPEG's sides end at 65,500 pixels, and the legend needs some."""
 
@@ -38,6 +40,7 @@ def predict(
     confidence: bool = False,
     tile: int | str | None = None,
     scale: float = 1.0,
+    overwrite: bool = False,
     device: str | None = None,
 ) -> Any:
     """Write `out/<stem>.png`, the class ids at the image's own size, and return these paths.
@@ -50,6 +53,7 @@ def predict(
     the size of one scene in it, such as 512 or "480x360". `scale` enlarges what the network sees.
 
     Images that cannot be read are named in a `ForesegError`, once all others are written.
+    An earlier prediction is replaced, and any other file only with `overwrite`.
     """
     view, loaded = View.of(tile, scale), opened(model, device)
     if out is None:
@@ -57,6 +61,8 @@ def predict(
             raise ForesegError("Overlays are files. Give `out`, the folder to write them to.")
         return loaded.predict(images, confidence=confidence, tile=tile, scale=scale)
     jobs = _jobs(images, Path(out), overlays, confidence)
+    if not overwrite:
+        ranks.on_leader(lambda: _check_replaceable(jobs))
     run, mine = _Run(loaded, view), my_groups(jobs)
     saved = loaded.predictor.each(mine, run.read, run.save, view, confidence)
     written = sum(ranks.gather(sum(1 for _ in track(saved, "Predicting", len(mine)))))
@@ -88,6 +94,8 @@ class _Run:
 
     def __init__(self, model: Model, view: View) -> None:
         self.classes, self.predictor, self.view = model.classes, model.predictor, view
+        self.signed = PngInfo()
+        self.signed.add_text(*SIGNATURE)
         self.faults: list[str] = []
         self.vast: list[str] = []
 
@@ -104,12 +112,17 @@ class _Run:
         except ForesegError as error:
             self.faults.append(str(error))
             return None
-        if self.view == AS_TRAINED and _is_vast(self.predictor.plan(picture.shape[:2])):
+        try:
+            plan = self.predictor.plan(picture.shape[:2], self.view)
+        except ForesegError as error:
+            self.faults.append(f"{job.name}: {error}")
+            return None
+        if self.view == AS_TRAINED and _is_vast(plan):
             self.vast.append(job.name)
         return picture
 
     def save(self, job: _Job, found: Prediction) -> None:
-        write_file(job.mask, encode_mask(found.mask, len(self.classes)))
+        write_file(job.mask, encode_mask(found.mask, len(self.classes), pnginfo=self.signed))
         if job.confidence and found.confidence is not None:
             levels = Image.fromarray(found.confidence)
             write_file(job.confidence, encode(levels, "PNG", compress_level=1))
@@ -180,6 +193,18 @@ def _check_outputs(jobs: Sequence[_Job]) -> None:
             sharing[key].append(job.name)
     if clashes := dict.fromkeys(" and ".join(names) for names in sharing.values() if names[1:]):
         raise ForesegError("These images would share a file. Rename one:\n" + "\n".join(clashes))
+
+
+def _check_replaceable(jobs: Sequence[_Job]) -> None:
+    """Masks are named as labels are, and those may have taken weeks to draw."""
+    signature = "\0".join(SIGNATURE).encode()
+    for path in filter(Path.is_file, (job.mask for job in jobs)):
+        with path.open("rb") as file:
+            if signature not in file.read(2048):
+                raise ForesegError(
+                    f"{path} exists, and is no earlier prediction. Choose another --out, or "
+                    "replace it with --overwrite."
+                )
 
 
 def _key(path: Path) -> str:

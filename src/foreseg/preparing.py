@@ -11,12 +11,10 @@ from foreseg.cache import digest
 from foreseg.configuration import explicit_values, resolve, resolve_later
 from foreseg.console import say, track
 from foreseg.data import Sample, Split, hold_out, read_image
-from foreseg.data.description import Description
 from foreseg.data.disk import read_bytes
-from foreseg.data.findings import Findings, counted, some
+from foreseg.data.findings import Findings, counted
 from foreseg.data.images import examine_image
 from foreseg.data.names import BACKGROUND_NAME
-from foreseg.data.readers.folder import Folder
 from foreseg.errors import ForesegError, GateError
 from foreseg.inheritance import check_known, later_settings
 from foreseg.inputs import find_photos
@@ -69,7 +67,10 @@ def prepare(
     split = _unlabelled(images)
     if parent.settings.stored_images and not resolved.stored_images:
         say(f"{method.name} replays no images, so those that {model} stores stay out of {out}.")
-    lesson = Lesson(method, preset, resolved, split, (), parent, handed_on=handed_on)
+    remarks = handed_on.model_dump(mode="json", include=fresh)
+    lesson = Lesson(
+        method, preset, resolved, split, (), parent, handed_on=handed_on, remarks=remarks
+    )
     folder = lesson.teach(Path(out), device, overwrite)
 
     change = _changed_share(parent, Model(folder, device), split)
@@ -117,22 +118,10 @@ def _unlabelled(images: str | Path | Split) -> Split:
             return _sample(name, partial(read_image, path), (height, width), digest(content))
         return None
 
-    files = _photos(root)
+    files = find_photos(root)
     found = list(track(map_ahead(examine, files), "Checking", len(files)))
     findings.raise_problems(str(images))
     return Split((BACKGROUND_NAME,), tuple(filter(None, found)), "", str(images))
-
-
-def _photos(root: Path) -> list[Path]:
-    """In a labelled data set, those in its folders of images, for masks are image files too."""
-    files = find_photos(root)
-    folder = Folder(root, files, Description(), None, Findings())
-    roles = {file: folder.place(file).role for file in files}
-    kept = [file for file in files if roles[file] == "images"]
-    kept = kept or [file for file in files if roles[file] != "masks"] or files
-    if others := sorted({str(file.parent) for file in roles.keys() - kept}):
-        say(f"Left out, as they seem to hold labels: {some(others)}.")
-    return kept
 
 
 def _sample(name: str, read: Any, shape: tuple[int, ...], image_digest: str) -> Sample:

@@ -9,6 +9,7 @@ from foreseg.data import Data
 from foreseg.errors import ForesegError
 from foreseg.files import write_file
 from foreseg.hardware import Hardware
+from foreseg.hub import Source
 from foreseg.reports.formats import as_csv, as_latex, as_markdown
 from foreseg.reports.page import Page
 from foreseg.reports.sources import is_model, read_model, read_study
@@ -33,7 +34,8 @@ def report(
     `data` is where a study's data has moved, or what to score a model on. The models of one
     `setup`, by default the first, are each run on up to `images` test images.
     """
-    paths = [Path(f) for f in ([folders] if isinstance(folders, str | Path) else folders)]
+    given = [folders] if isinstance(folders, str | Path) else folders
+    paths = [Source.find(folder).folder for folder in given]
     if not paths:
         raise ForesegError("Name the folder of a study or a model.")
     if images < 0:
@@ -42,10 +44,11 @@ def report(
     if of_model and setup is not None:
         raise ForesegError(f"{paths[0]} is a model, and --setup is for a study.")
     Hardware.choose(device)
-    path = _page_path(paths[0], out, of_model)
+    from_hub = paths[0] != Path(given[0])
+    path = _page_path(paths[0], out or (Path() if from_hub else None), of_model)
     ranks.on_leader(lambda: _check_free(path, paths))
     if of_model:
-        subject = read_model(paths[0], data, device)
+        subject = read_model(given[0], data, device)
     else:
         subject = read_study(paths, data, with_images=images > 0)
     ranks.on_leader(lambda: _write(Page(subject, setup, images, device), path))

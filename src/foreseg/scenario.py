@@ -14,7 +14,7 @@ from foreseg.data.sample import BACKGROUND, IGNORE, Mask, Sample, Split
 from foreseg.errors import ForesegError
 
 Names = str | Sequence[str]
-"""Several names, as a sequence or in one string with commas between them."""
+"""Several names, as a sequence or in one string with commas between them, outside brackets."""
 
 VOC_ORDERS = {
     "a": "1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20",
@@ -66,8 +66,14 @@ def contents(samples: Sequence[Sample]) -> str:
     return digest(*((sample.image_digest, sample.mask_digest) for sample in samples))
 
 
+def overlap(some: Sequence[Sample], others: Sequence[Sample]) -> bool:
+    """Whether most of the `others` are among `some`, as when data is too small to be divided."""
+    seen = {sample.image_digest for sample in some}
+    return 2 * sum(sample.image_digest in seen for sample in others) > len(others)
+
+
 def listed(names: Names | None) -> list[str]:
-    parts = names.split(",") if isinstance(names, str) else map(str, names or ())
+    parts = re.split(r",(?![^\[]*\])", names) if isinstance(names, str) else map(str, names or ())
     return [part.strip() for part in parts if part.strip()]
 
 

@@ -7,21 +7,16 @@ from typing import Any
 
 from foreseg.description import Description
 from foreseg.errors import ForesegError
-from foreseg.hub import DESCRIPTION
 from foreseg.model import Model, write_model
 from foreseg.run_folder import running
 from foreseg.settings import Scope
+from foreseg.targets import check_apart, is_taken
 
 
 def check_target(model: Model, out: Path, overwrite: bool) -> None:
-    source, target = model.folder.resolve(), out.resolve()
-    if source.is_relative_to(target) or target.is_relative_to(source):
-        raise ForesegError(f"{source} is the input, which never changes. Choose another --share.")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        if not (out / DESCRIPTION).is_file():
-            raise ForesegError(f"{out} exists and is not a model. Choose another --share.")
-        if not overwrite:
-            raise ForesegError(f"{out} already holds a model. Replace it with --overwrite.")
+    check_apart(model.folder, out, "--share")
+    if is_taken(out, overwrite, "--share"):
+        raise ForesegError(f"{out} already holds a model. Replace it with --overwrite.")
 
 
 def write_copy(model: Model, description: Description, out: Path, with_memory: bool) -> None:

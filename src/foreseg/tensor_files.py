@@ -1,8 +1,10 @@
 """Named tensors on disk: safetensors with a checksum, so that damage cannot pass unseen."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -34,6 +36,15 @@ def load_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, named without it."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def pack_json(values: Any) -> Tensor:
+    """Plain values as a tensor, so that they are saved and checked with the others."""
+    return torch.frombuffer(bytearray(json.dumps(values), "utf-8"), dtype=torch.uint8)
+
+
+def unpack_json(packed: Tensor) -> Any:
+    return json.loads(packed.numpy().tobytes())
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> str:

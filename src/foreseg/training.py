@@ -22,7 +22,7 @@ from foreseg.methods import METHODS, Method, find_method
 from foreseg.model import Model, write_description
 from foreseg.networks.base import Network
 from foreseg.review import Review
-from foreseg.scenario import Names, find_classes, holding, listed
+from foreseg.scenario import Names, find_classes, holding, listed, overlap
 
 REVIEWED_IMAGES = 100
 """About this many at most, unless the review is a gate or has images of its own."""
@@ -102,7 +102,10 @@ def add(
     labelled = sorted(_present(split)) if classes is None else _labelled(classes, split)
     if not labelled:
         raise ForesegError(f"No training image of {split.source} has a pixel of any class.")
-    lesson = Lesson(method, preset, resolved, split, labelled, parent, carved or {})
+    remarks = {} if from_clusters is None else {"labels": "clusters"}
+    lesson = Lesson(
+        method, preset, resolved, split, labelled, parent, carved or {}, remarks=remarks
+    )
     if test is not None:
         images = open_split(test, "val", names=hint if from_clusters is None else lesson.names)
     elif max_drop is None:
@@ -110,7 +113,7 @@ def add(
     folder = lesson.teach(Path(out), device, overwrite)
     guessed = from_clusters is not None and test is None
     review = Review(parent, Model(folder, device), images, lesson.carved, model_labelled=guessed)
-    _conclude(review, folder, max_drop)
+    _conclude(review, folder, max_drop, is_unseen=not overlap(split.samples, images.samples))
     return folder
 
 
@@ -156,11 +159,11 @@ def _some_to_review(samples: Sequence[Sample]) -> tuple[Sample, ...]:
     return about(places, labelled) + about(REVIEWED_IMAGES - places, others)
 
 
-def _conclude(review: Review, folder: Path, max_drop: float | None) -> None:
+def _conclude(review: Review, folder: Path, max_drop: float | None, is_unseen: bool) -> None:
     # The page shows the user's images, so it stays out of the folder that gets shipped.
     page = Path(f"{folder.absolute()}-review.html")
     ranks.on_leader(lambda: review.write(page, max_drop))
-    if record := review.record:
+    if is_unseen and not review.models[1].description.scores and (record := review.record):
         described = review.models[1].description.scored(record)
         ranks.on_leader(lambda: write_description(folder, described))
     review.show()

@@ -376,7 +376,7 @@ def test_published_settings(name, layout, expected):
         ("plop", (10,), {"epochs": 2}, 2 * 4),
         ("alife", (15,), {}, 10 * 4),
         ("alife", (15, 1), {}, 5 * 4),
-        ("recall", (15,), {"batch_size": 8}, 1500),
+        ("recall", (15,), {}, 1500),
     ],
 )
 def test_published_lengths(name, earlier, explicit, iterations, later):

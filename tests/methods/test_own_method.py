@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_it_passes_the_shared_suite(folder):
     result = command("-q", "test_anchored.py", launcher=(sys.executable, "-m", "pytest"))
-    assert "12 passed" in result.stdout, result.stdout
+    assert "13 passed" in result.stdout, result.stdout
 
 
 def test_it_joins_a_study_and_shares_the_first_step(folder, scenes):

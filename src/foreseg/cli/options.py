@@ -67,8 +67,11 @@ def given_settings(context: Context) -> dict[str, Any]:
         if ".py" in label:  # its settings are known only once it is loaded
             find_method(label.strip().partition(".py")[0] + ".py")
     known = {name for method in METHODS.values() for name in method.schema.model_fields}
+    # A file may name a method of the user's, with settings of its own. They are checked later.
+    is_open = context.params.get("config") or context.params.get("study")
     for name in assigned:
-        look_up("setting", name, dict.fromkeys(sorted({*known, *flags})))
+        if not is_open or name in context.params:
+            look_up("setting", name, dict.fromkeys(sorted({*known, *flags})))
         if name in given:
             raise ForesegError(f"{name} is given twice: as --{name} and through --set.")
     return given | assigned

@@ -42,6 +42,9 @@ def predict(
     ] = False,
     tile: Tile = None,
     scale: Scale = 1.0,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Also replace masks that are no earlier predictions.")
+    ] = False,
     device: Device = None,
 ) -> None:
     """Write each image's class ids as a PNG of the same size."""
@@ -53,6 +56,7 @@ def predict(
         confidence=confidence,
         tile=tile,
         scale=scale,
+        overwrite=overwrite,
         device=device,
     )
 

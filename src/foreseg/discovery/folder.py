@@ -19,7 +19,7 @@ from foreseg.errors import ForesegError
 from foreseg.files import write_file
 from foreseg.model import StepRecord
 from foreseg.resizing import Size
-from foreseg.tensor_files import checksum, load_tensors, save_tensors
+from foreseg.tensor_files import checksum, load_tensors, pack_json, save_tensors, unpack_json
 
 LISTING, MAPS, PAGE = "clusters.json", "maps.safetensors", "index.html"
 MAX_CLUSTERS = 255
@@ -83,7 +83,7 @@ class Discovery(BaseModel):
         tensors = load_tensors(folder / MAPS, AGAIN)
         if checksum(tensors) != self.maps_checksum:
             raise ForesegError(f"{folder / MAPS} and {LISTING} are from different runs. {AGAIN}")
-        images, shapes = json.loads(tensors["images"].numpy().tobytes()), tensors["shapes"].numpy()
+        images, shapes = unpack_json(tensors["images"]), tensors["shapes"].numpy()
         grids = np.split(tensors["cells"].numpy(), shapes.prod(1).cumsum()[:-1])
         return [
             ClusterMap(name, content, cells.reshape(shape))
@@ -91,9 +91,8 @@ class Discovery(BaseModel):
         ]
 
     def write(self, folder: Path, maps: Sequence[ClusterMap]) -> None:
-        images = json.dumps([(found.name, found.digest) for found in maps]).encode()
         tensors = {
-            "images": torch.frombuffer(bytearray(images), dtype=torch.uint8),
+            "images": pack_json([(found.name, found.digest) for found in maps]),
             "shapes": torch.tensor([found.cells.shape for found in maps]),
             "cells": torch.from_numpy(np.concatenate([found.cells.ravel() for found in maps])),
         }

@@ -38,7 +38,13 @@ def write_gallery(folder: Path, found: Discovery, maps: Sequence[ClusterMap]) ->
     tiles = {key: t for some in track(drawn, "Drawing", len(shown)) for key, t in some.items()}
     command = shlex.join(["foreseg", "add", found.model, str(folder)])
     write_page(
-        folder / PAGE, "discover.html", found=found, images=len(maps), tiles=tiles, command=command
+        folder / PAGE,
+        "discover.html",
+        found=found,
+        name=Path(found.images).name,
+        images=len(maps),
+        tiles=tiles,
+        command=command,
     )
 
 

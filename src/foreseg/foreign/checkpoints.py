@@ -55,7 +55,7 @@ def fill(model: nn.Module, weights: Mapping[str, Tensor], path: Path, advice: st
     try:
         model.load_state_dict(kept)
     except RuntimeError as error:
-        cause = str(error).splitlines()[:2][-1].strip()[:300]
+        cause = first_line(error)
         raise ForesegError(f"The weights in {path} do not fit: {cause} {advice}") from error
 
 

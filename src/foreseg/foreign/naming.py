@@ -107,6 +107,8 @@ def name_outputs(
             "the class that serves as the background with --background NAME, which moves it to id "
             "0. If none does, give --add-background, which adds 1 to every id."
         )
+    if len(naming.classes) < 2:
+        raise ForesegError(f"{legend.source}: name at least one class besides the background.")
     if others := [name for name in naming.classes[1:] if is_background(name)]:
         raise ForesegError(f"Only one class can be the background. Rename {some(others)}.")
     return naming

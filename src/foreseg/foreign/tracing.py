@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, first_line
 from foreseg.foreign.dissecting import Dissection
 from foreseg.hardware import Hardware
 from foreseg.networks.base import Frozen
@@ -32,7 +32,12 @@ class Original(nn.Module):
         model = getattr(model, "_orig_mod", model)  # past `torch.compile`
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        self.model, self.name, self.size = copy.deepcopy(model), name, size
+        try:
+            self.model, self.name, self.size = copy.deepcopy(model), name, size
+        except (RuntimeError, TypeError) as error:
+            raise ForesegError(
+                f"{name} cannot be copied: {first_line(error)} Remove any weight_norm or hook."
+            ) from error
         self.to("cpu", torch.float32).eval()
         self.multiple, self.side = self._size_rule()
         self.least = self._least_side() if self.multiple else 1
@@ -99,10 +104,6 @@ class Original(nn.Module):
         return False
 
 
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).partition("\n")[0][:300].rstrip(".") + "."
-
-
 def convert(original: Original, side_width: int) -> tuple[Imported, Dissection, float]:
     """The network, with a row for each of the model's outputs, and the most that it differed."""
     for _ in _stricter_rules(original):
@@ -114,6 +115,7 @@ def convert(original: Original, side_width: int) -> tuple[Imported, Dissection, 
                 least=original.least,
                 size=original.size,
                 rigid=not original.multiple,
+                sigmoid=parts.sigmoid and original.outputs > 1,
             )
             weights, biases = parts.rows.tensor_split([-1], 1)
             rows = torch.cat([F.pad(weights, (0, side_width)), biases], 1)
@@ -158,7 +160,9 @@ def _difference(original: Original, network: Imported, activation: Any) -> float
     """On noise, at several sizes and another batch size than traced. NaN counts as different."""
     ours = Frozen(network, Hardware(torch.device("cpu"), torch.float32))
     generator, differences = torch.Generator().manual_seed(0), []
-    for size in original.trial_sizes():
+    step = original.multiple or 1  # a photo's size too, in case `forward` branches on it
+    height, width = (-(-side // step) * step for side in network.input_size(389, 541))
+    for size in dict.fromkeys([*original.trial_sizes(), (height, width)]):
         coarse = torch.rand(1, 3, 6, 6, generator=generator)
         images = 200 * F.interpolate(coarse, size) + 55 * torch.rand(size, generator=generator)
         expected = original((images - network.mean) / network.std)

@@ -15,6 +15,7 @@ from foreseg import ranks
 from foreseg.batches import Batch, Batches, per_epoch
 from foreseg.data.sample import BACKGROUND, IGNORE
 from foreseg.enlarging import best_class, enlarged_losses
+from foreseg.errors import ForesegError
 from foreseg.loop import fit
 from foreseg.losses.adaptive import (
     adaptive_regulariser,
@@ -110,6 +111,11 @@ class Alife(Compared, Student):
         return stages
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
+        if self.settings.memory and not (state or self.step.is_first):
+            raise ForesegError(
+                "This model has no stored features of its classes, so ALIFE cannot replay them. "
+                "Leave --memory out, or give it from the first step on."
+            )
         super().begin_step(batches, state)
         given = self.settings.model_dump(include=set(Published._fields) - {"epochs"})
         self.weights = published(self.step)._replace(
@@ -141,7 +147,7 @@ class Alife(Compared, Student):
     def end_step(self, batches: Batches) -> Tensors:
         """With a memory: rotate it into the new features' space, and tune the classifier on it."""
         settings = self.settings
-        if not (settings.memory and self.stored):
+        if not (settings.memory and len(self.stored.get("classes", ()))):
             return {}
         stages = self.schedule(settings, self.step)
         rotation = _Rotation(self, **self.stored)
@@ -153,15 +159,16 @@ class Alife(Compared, Student):
     def remember(self, batches: Batches, state: Tensors) -> dict[str, Tensors]:
         """The state has "features", (n, memory, width), and the n "classes" that they are of."""
         step, count = self.step, self.settings.memory
+        if not count:
+            return {"state": {}}
         kept = dict(zip(state["classes"].tolist(), state["features"], strict=True)) if state else {}
         network = Frozen(self.network, step.hardware)
-        for index in (*[BACKGROUND] * step.is_first, *step.labelled) if count else ():
+        for index in (*[BACKGROUND] * step.is_first, *step.labelled):
             kept[index] = self._draw_features(network, index)
         filled = {c: v[torch.arange(count) % len(v)] for c, v in kept.items() if len(v)}
-        if not filled:
-            return {"state": {}}
-        features = torch.stack(list(filled.values()))
-        return {"state": {"classes": torch.tensor(list(filled)), "features": features}}
+        empty = torch.zeros(0, count, self.settings.head_width)
+        features = torch.stack(list(filled.values())) if filled else empty
+        return {"state": {"classes": torch.tensor(list(filled)).long(), "features": features}}
 
     def _draw_features(self, network: Frozen, index: int) -> Tensor:
         """Up to `memory` means of the class's features, each over one augmented crop."""

@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from foreseg import ranks
+from foreseg.configuration import PRESETS, look_up
 from foreseg.console import say, track
 from foreseg.data import BACKGROUND, IGNORE, Sample
 from foreseg.methods.base import Method, Tensors
@@ -46,6 +47,7 @@ class ClosedForm(Method):
 
     @classmethod
     def defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        look_up("preset", preset, PRESETS)
         return {}
 
     @torch.no_grad()

@@ -109,8 +109,7 @@ class Prelearn(Baseline):
         if not self.settings.visual:
             return {}
         segments = VisualSegments(self.settings.image_size, self.settings.visual_segments)
-        segments.compute(ranks.my_share(self.step.all_samples))
-        ranks.gather(None)  # wait until the other ranks have cached theirs
+        segments.compute(self.step.all_samples)
         return {"visual": segments.read}
 
     def add_rows(self, batches: Batches, state: Tensors) -> None:

@@ -74,7 +74,7 @@ class Recall(Compared, Student):
         if step.is_first:
             return {MAIN: main}
         if settings.published_length and not settings.iterations_per_class:
-            main = max(1, PUBLISHED_ITERATIONS * len(step.labelled) * 8 // settings.batch_size)
+            main = PUBLISHED_ITERATIONS * len(step.labelled)
         return {"helper": max(1, round(HELPER_LENGTH * main)), MAIN: main}
 
     @classmethod

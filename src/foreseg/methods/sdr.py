@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foreseg import ranks
 from foreseg.batches import Batch, Batches, at_stride
+from foreseg.console import say
 from foreseg.data.sample import BACKGROUND, IGNORE
 from foreseg.losses.contrast import membership
 from foreseg.losses.latent import attraction, matching, repulsion, sparsity
@@ -53,6 +54,8 @@ class Sdr(Mib):
         totals = torch.zeros(self.step.classes, width + 1, dtype=torch.float64)
         if state:
             totals[: self.step.old_classes] = state["totals"]
+        elif not self.step.is_first:
+            say("Another method taught the old classes, so they have no prototypes to match.")
         self.register_buffer("totals", totals.to(self.step.hardware.device))
         super().begin_step(batches, state)
 

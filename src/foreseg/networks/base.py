@@ -10,7 +10,7 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, first_line
 from foreseg.hardware import Hardware
 from foreseg.resizing import Size
 from foreseg.settings import Settings
@@ -141,7 +141,7 @@ def create_backbone(name: str, weights: str, needs: str, **options: Any) -> Any:
             f"The backbone {name} will not do: this method needs {needs}."
         ) from error
     except Exception as error:  # timm passes on the errors of the hub client and of each file type
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         if local:
             raise ForesegError(f"{weights} does not hold weights for {name}: {cause}") from error
         raise ForesegError(

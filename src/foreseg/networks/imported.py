@@ -1,6 +1,5 @@
 """A model that was trained elsewhere: its own graph, and a classifier that grows."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from foreseg.networks.graph import Call, Graph, Values
 from foreseg.networks.wide import Wide, at_places
 from foreseg.resizing import Size, scaled
 from foreseg.settings import LoopSettings
-from foreseg.tensor_files import under
+from foreseg.tensor_files import pack_json, under, unpack_json
 
 PIXELS = "pixels"
 """The graph's name for its normalised input."""
@@ -44,15 +43,15 @@ class Blueprint(BaseModel):
     """Images are resized to this short side, or this height and width."""
     rigid: bool = False
     """Whether the graph runs at that height and width only."""
+    sigmoid: bool = False
+    """Whether each class's logit is its own log-odds."""
 
     def pack(self) -> Tensor:
-        return torch.frombuffer(
-            bytearray(json.dumps(self.model_dump()), "utf-8"), dtype=torch.uint8
-        )
+        return pack_json(self.model_dump())
 
     @classmethod
     def unpack(cls, packed: Tensor) -> Self:
-        return cls.model_validate(json.loads(packed.numpy().tobytes()))
+        return cls.model_validate(unpack_json(packed))
 
 
 class Imported(Wide):
@@ -127,6 +126,9 @@ class Imported(Wide):
             size = scaled((height, width), size / short)
         down, across = size or (height, width)
         return max(down, least), max(across, least)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.plan.sigmoid else super().probabilities(logits)
 
     def harden(self, hardware: Hardware) -> None:
         self.halved = hardware.dtype == torch.bfloat16

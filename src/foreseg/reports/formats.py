@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 
+from foreseg.card import escaped
 from foreseg.console import printable
 from foreseg.metrics import Spread
 from foreseg.reports.tables import MEANS, Table
@@ -48,14 +49,14 @@ def as_markdown(tables: Sequence[Table], caption: str) -> str:
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    parts = [_markdown(caption)]
+    parts = [escaped(caption)]
     for table in tables:
         header = [*table.header, *(f"paper: {name}" for name in MEANS if table.has_paper)]
         lines = [line(header), line([":--", *["--:"] * (len(header) - 1)])]
         for row in table.rows:
             texts = table.texts(row)
-            lines.append(line([f"**{t}**" if best else _markdown(t) for t, best in texts]))
-        parts += [f"### {_markdown(table.title)}", "\n".join(lines), *map(_markdown, table.notes)]
+            lines.append(line([f"**{t}**" if best else escaped(t) for t, best in texts]))
+        parts += [f"### {escaped(table.title)}", "\n".join(lines), *map(escaped, table.notes)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -99,10 +100,6 @@ def _not_a_formula(value: object) -> object:
     if not isinstance(value, str):
         return value
     return re.sub(r"(^|;)(?=\s*[=+@-])", r"\1'", _one_line(value))
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~#@]|:(?=//)", r"\\\g<0>", _one_line(text))
 
 
 def _latex(text: str) -> str:

@@ -12,6 +12,7 @@ from foreseg.data.sample import BACKGROUND, IGNORE, Mask, Picture, Sample
 from foreseg.errors import ForesegError
 from foreseg.hardware import Hardware
 from foreseg.loop import seed_torch
+from foreseg.memory import take_turns
 from foreseg.methods.prelearn import Prelearn
 from foreseg.model import DESCRIPTION, Model
 from foreseg.networks.base import Frozen
@@ -159,15 +160,7 @@ class Inspection:
 
 
 def balanced(samples: Sequence[Sample], classes: Sequence[int], count: int) -> list[Sample]:
-    """Up to `count` images, for which `classes` take turns to pick the next that holds them."""
-    queues = [iter([i for i, s in enumerate(samples) if c in s.present]) for c in classes]
-    chosen: dict[int, Sample] = {}
-    while queues and len(chosen) < count:
-        queue = queues.pop(0)
-        if (index := next((i for i in queue if i not in chosen), None)) is not None:
-            chosen[index] = samples[index]
-            queues.append(queue)
-    return list(chosen.values())
+    return [samples[i] for i in take_turns([s.present for s in samples], classes, count)]
 
 
 def clearest(samples: Sequence[Sample], classes: Sequence[int], count: int) -> list[Sample]:

@@ -54,9 +54,10 @@ def is_model(folder: Path) -> bool:
     return (folder / DESCRIPTION).is_file()
 
 
-def read_model(folder: Path, data: Data | None, device: str | None) -> Subject:
+def read_model(name: str | Path, data: Data | None, device: str | None) -> Subject:
     """A model as a study of one run, which has scores if there is `data`."""
-    model = Model(folder, device)
+    model = Model(name, device)
+    folder = model.folder
     described, classes = model.description, model.classes
     old_classes = 1 + len(described.lineage[0].added)
     backbone = without_folders(model.settings.backbone)
@@ -89,7 +90,7 @@ def read_model(folder: Path, data: Data | None, device: str | None) -> Subject:
         "settings": described.settings,
     }
     run = Run.model_validate(values | {"folder": folder})
-    title = f"The model {folder.resolve().name}"
+    title = f"The model {model.source.repository or folder.resolve().name}"
     return Subject(title, summary, [run], protocol, tests, described.lineage, left_out)
 
 
@@ -181,7 +182,7 @@ def _must_agree(one: Run, other: Run, what: str, changes: str) -> None:
 
 def _open(data: Data, record: dict[str, Any]) -> Protocol:
     protocol = Protocol.open(
-        data, holdout=record["split"] != "val", disjoint=record["mode"] == "disjoint"
+        data, holdout="hold-out" in record["split"], disjoint=record["mode"] == "disjoint"
     )
     if changes := differences(record, protocol.record):
         raise ForesegError(f"{protocol.train.source} is not the data of this study: {changes}.")

@@ -1,13 +1,14 @@
 """Which images, and which of their labels, are already in the sums. It holds no image."""
 
 import base64
-import json
 import zlib
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from foreseg.tensor_files import pack_json, unpack_json
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,9 @@ Ledger = dict[str, Entry]
 
 def pack(ledger: Ledger) -> Tensor:
     plain = {key: [sorted(entry.labelled), entry.packed_guesses] for key, entry in ledger.items()}
-    return torch.frombuffer(
-        bytearray(json.dumps(plain, sort_keys=True).encode()), dtype=torch.uint8
-    )
+    return pack_json(dict(sorted(plain.items())))
 
 
 def unpack(packed: Tensor) -> Ledger:
-    plain = json.loads(packed.numpy().tobytes())
+    plain = unpack_json(packed)
     return {key: Entry(frozenset(labelled), guesses) for key, (labelled, guesses) in plain.items()}

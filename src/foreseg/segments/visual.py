@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from foreseg import ranks
 from foreseg.cache import Cache, digest
 from foreseg.console import track
 from foreseg.data.sample import Picture, Sample
@@ -45,9 +46,11 @@ class VisualSegments:
             )
 
     def compute(self, samples: Sequence[Sample]) -> None:
-        """Fill the cache for those of `samples` that it lacks, in parallel."""
-        for _ in track(map_ahead(self._encoded, samples), "Visual segments", len(samples)):
+        """Fill the cache for those of `samples` that it lacks, on all threads and ranks."""
+        mine = ranks.my_share(samples)
+        for _ in track(map_ahead(self._encoded, mine), "Visual segments", len(mine)):
             pass
+        ranks.gather(None)  # wait until the other ranks have cached theirs
         _CACHE.trim()
 
     def read(self, sample: Sample) -> NDArray[np.uint8]:

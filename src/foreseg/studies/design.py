@@ -24,7 +24,7 @@ def _several(value: object) -> list[Any]:
 class Design(BaseModel):
     setup: Annotated[list[str], BeforeValidator(_several)] = []
     method: Annotated[list[Any], BeforeValidator(_several)] = ["prelearn"]
-    order: Any = None
+    order: str | list[str | int | list[str | int]] | None = None
     seeds: PositiveInt = 1
     preset: str | None = None
     disjoint: bool = False

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +79,20 @@ def _work(run: Run, step: Step, study: Study) -> dict[str, int]:
 
 
 def _rehearse(run: Run, study: Study) -> dict[str, float]:
-    """The seconds that each unit of work takes, with random weights and one batch of images."""
+    """The seconds that each unit of work takes, with random weights and a few images."""
     hardware = Hardware.choose(study.device, run.entrant.settings.precision)
     values = run.entrant.settings.model_dump()
     batch = size = values.get("batch_size", 1)
     if "crop" in values and not hardware.is_gpu:
         size = min(batch, max(2, CPU_PIXELS // values["crop"] ** 2))
-    epochs = 12 if hardware.is_gpu else 3
-    brief = {"weights": "random", "memory": 0, "batch_size": size, "epochs": epochs, "lr": 1e-6}
+    length = 16 if hardware.is_gpu else 1  # of an epoch; what begins one must not count for much
+    brief = {
+        "weights": "random",
+        "memory": 0,
+        "batch_size": size,
+        "epochs": 4 if hardware.is_gpu else 3,
+        "lr": 1e-6,
+    }
     brief |= {"iterations": None, "iterations_per_class": None, "published_length": False}
     settings = run.entrant.settings.model_copy(update={k: brief[k] for k in brief if k in values})
     rates: dict[str, float] = {}
@@ -94,11 +100,11 @@ def _rehearse(run: Run, study: Study) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, silenced():
         for step, unit in enumerate([FIRST, LATER][: len(run.taught.steps)]):
             view = run.protocol.trains_on(run.taught, step)
-            few = replace(view, samples=view.samples[:size])
+            few = replace(view, samples=tuple(islice(cycle(view.samples), size * length)))
             watch, labelled = _Stopwatch(hardware), run.taught.steps[step]
             lesson = Lesson(run.entrant.method, "", settings, few, labelled, model, examine=watch)
             model = Model(lesson.teach(Path(folder, str(step)), study.device), study.device)
-            rates[unit] = watch.lap * batch / size
+            rates[unit] = watch.lap * batch / size / length
         assert model
         predictor = Predictor(model.read_network(), hardware)
         samples = run.protocol.tests_on(run.protocol.test.classes)[: 64 if hardware.is_gpu else 4]
@@ -111,7 +117,7 @@ def _rehearse(run: Run, study: Study) -> dict[str, float]:
 
 
 class _Stopwatch:
-    """Takes the place of the scoring between epochs, which here are one iteration long."""
+    """Takes the place of the scoring between epochs."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware

@@ -22,8 +22,7 @@ from foreseg.lesson import Lesson
 from foreseg.metrics import Confusion, Scores
 from foreseg.model import Model, ScoreRecord, write_description
 from foreseg.networks.base import Network
-from foreseg.run_folder import claimed, differences
-from foreseg.settings import Scope
+from foreseg.run_folder import claimed, differences, unfinished
 from foreseg.studies.plan import Entrant, Run, filed
 from foreseg.studies.protocol import Protocol
 from foreseg.studies.results import RESULTS, STUDY, Result, identity, read_json, read_results
@@ -44,9 +43,11 @@ class Study:
         """`study.json` with `entrants` added. It holds one protocol, and one meaning a label."""
         record = {"protocol": self.protocol.record, "methods": {}} | read_json(self.folder / STUDY)
         pairs = {"protocol": (record["protocol"], self.protocol.record)}
+        scored = {result["method"] for result in read_results(self.folder)}
         for entrant in entrants:
-            settings = entrant.settings
-            now = settings.model_dump(mode="json", exclude={"seed", *settings.names_in(Scope.NONE)})
+            now = entrant.meaning
+            if entrant.label not in scored:  # a typo that never got a result binds nothing
+                record["methods"][entrant.label] = now
             pairs[entrant.label] = record["methods"].setdefault(entrant.label, now), now
         for name, pair in pairs.items():
             if changes := differences(*pair):
@@ -63,9 +64,22 @@ class Study:
 
     def work(self, runs: Sequence[Run]) -> list[Result]:
         """Do each run that no other job is doing, and return the results of those that are done."""
-        pending = list(runs)
-        while pending := [run for run in pending if not self._see_to(run)]:
+        pending, failures = list(runs), []
+
+        def is_settled(run: Run) -> bool:
+            try:
+                return self._see_to(run)
+            except ForesegError as error:  # one that diverges must not hold up the rest
+                failures.append(f"{run}: {error}")
+                say(f"Failed: {failures[-1]}")
+                return True
+
+        while pending := [run for run in pending if not is_settled(run)]:
             sleep(WAIT_SECONDS)
+        if failures:
+            raise ForesegError(
+                "\n".join([f"{len(failures)} of {len(runs)} runs failed.", *failures])
+            )
         done = {identity(r): r for r in ranks.on_leader(lambda: read_results(self.folder))}
         keys = ((r.entrant.label, r.setup, r.order, r.entrant.settings.seed) for r in runs)
         return [done[key] for key in keys if key in done]
@@ -101,7 +115,14 @@ class Study:
         return self._teach(lesson, filed(lesson))
 
     def _teach(self, lesson: Lesson, folder: Path) -> Model:
-        return Model(lesson.teach(self.folder / folder, self.device), self.device)
+        out = self.folder / folder
+        try:
+            return Model(lesson.teach(out, self.device), self.device)
+        except ForesegError as error:
+            advice = f"deleting {out if out.exists() else unfinished(out)}"
+            if "--overwrite" not in str(error):
+                raise
+            raise ForesegError(f"{error} In a study, {advice} takes its place.") from error
 
     def _examiner(self, run: Run, classes: Sequence[str]) -> Any:
         hardware = Hardware.choose(self.device, run.entrant.settings.precision)

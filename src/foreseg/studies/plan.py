@@ -18,7 +18,7 @@ from foreseg.hardware import Hardware
 from foreseg.lesson import Lesson
 from foreseg.methods import BUILT_IN, METHODS, Method, find_method
 from foreseg.run_folder import RunFolder
-from foreseg.scenario import VOC_ORDERS, Names, Scenario, class_order, listed, relabel
+from foreseg.scenario import VOC_ORDERS, Scenario, class_order, listed, relabel
 from foreseg.settings import Settings
 from foreseg.step import Step
 from foreseg.studies.protocol import Protocol
@@ -34,6 +34,13 @@ class Entrant:
     method: type[Method]
     preset: str
     settings: Settings
+
+    @property
+    def meaning(self) -> dict[str, Any]:
+        """All that must be the same in two runs that are averaged under its label."""
+        values = self.settings.decisive(first_step=True) | self.settings.decisive(first_step=False)
+        source = {"source": self.method.source} if self.method.source else {}
+        return {name: value for name, value in values.items() if name != "seed"} | source
 
     @property
     def twin(self) -> "Entrant":
@@ -154,11 +161,11 @@ def find_entrants(
         settings = resolve(method.schema, method.defaults(preset, layout), explicit)
         entrants[label] = Entrant(label, method, preset, settings)
     for name in shared:
-        look_up("setting", name, known)
+        look_up("setting", name, known | dict.fromkeys(["method", "setup", "order", "seeds"]))
     return list(entrants.values())
 
 
-def find_orders(given: Names | Sequence[Names] | None, split: Split) -> dict[str, list[int]]:
+def find_orders(given: str | Sequence[Any] | None, split: Split) -> dict[str, list[int]]:
     """By label: the data's own order, published or shuffled ones by name, or lists of classes."""
     natural = class_order(None, split)
     letters = VOC_ORDERS if split.layout == "voc" and len(natural) == 20 else {}
@@ -168,6 +175,8 @@ def find_orders(given: Names | Sequence[Names] | None, split: Split) -> dict[str
 
     several = [given] if isinstance(given, str) else given or []
     lists = [listed(str(part) if isinstance(part, int) else part) for part in several]
+    if not all(lists):
+        raise ForesegError("An order is empty. List its classes, or give a name such as default.")
     if all(len(parts) == 1 and not is_named(parts[0]) for parts in lists):  # the classes of one
         lists = [[parts[0] for parts in lists] or [DEFAULT_ORDER]]
     orders = {}

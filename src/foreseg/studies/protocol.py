@@ -8,7 +8,7 @@ from typing import Any
 from foreseg.data import Data, Sample, Split, hold_out, open_train_and_val
 from foreseg.inference import Predictor
 from foreseg.metrics import Confusion
-from foreseg.scenario import Scenario, class_ids, contents, holding, relabel
+from foreseg.scenario import Scenario, class_ids, contents, holding, overlap, relabel
 from foreseg.scoring import centre_crops, count_confusion
 
 HOLD_OUT = 0.2
@@ -33,12 +33,13 @@ class Protocol:
     @cached_property
     def record(self) -> dict[str, Any]:
         """What each result keeps of it."""
+        scored = "train" if overlap(self.train.samples, self.test.samples) else "val"
         return {
             "data": contents(self.train.samples + self.test.samples),
             "layout": self.train.layout,
             "train_images": len(self.train.samples),
             "test_images": len(self.test.samples),
-            "split": "20% hold-out of train" if self.holdout else "val",
+            "split": "20% hold-out of train" if self.holdout else scored,
             "view": f"centre crop of {TEST_CROP} px",
             "background": "scored where the data has any",
             "mode": "disjoint" if self.disjoint else "overlapped",
@@ -48,9 +49,11 @@ class Protocol:
         return replace(self.train, samples=scenario.trains_on(step, self.train.samples))
 
     def tests_on(self, classes: Sequence[str]) -> tuple[Sample, ...]:
-        """The test images with any of a model's `classes`. Those still to come are background."""
+        """While classes are still to come, those are background, and an image needs a known one."""
         labelled = relabel(self.test, class_ids(self.test, classes))
-        return centre_crops(holding(range(1, len(classes)), labelled), TEST_CROP)
+        if len(classes) < len(self.test.classes):
+            labelled = holding(range(1, len(classes)), labelled)
+        return centre_crops(labelled, TEST_CROP)
 
     def confusion(self, predictor: Predictor, classes: Sequence[str]) -> Confusion:
         return count_confusion(predictor, self.tests_on(classes), len(classes))

@@ -13,7 +13,7 @@ from foreseg.metrics import Spread
 
 RESULTS, STUDY = "results.json", "study.json"
 Result = dict[str, Any]
-"""One entry of `results.json`. docs/benchmarks.md lists its keys."""
+"""One entry of `results.json`. docs/reproducing-the-paper.md lists its keys."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -115,6 +115,10 @@ class MethodSuite:
         assert all(t.isfinite().all() for model in models for t in tensors_of(model).values())
         assert "non-finite" not in capsys.readouterr().err
 
+    def test_it_runs_in_bfloat16(self, first: Path, data: Split, tmp_path: Path) -> None:
+        later = add(first, data, tmp_path / "later", classes=NEW, precision="bf16")
+        assert all(tensor.isfinite().all() for tensor in tensors_of(later).values())
+
     def test_hidden_labels_have_no_effect(
         self, values: Values, first: Path, data: Split, tmp_path: Path
     ) -> None:

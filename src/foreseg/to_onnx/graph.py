@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from foreseg.errors import ForesegError
+from foreseg.errors import ForesegError, first_line
 from foreseg.networks.base import Network
 from foreseg.to_onnx.shrinking import shrinking
 
@@ -92,7 +92,7 @@ def _exporting() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        cause = first_line(error.__cause__ or error)
         raise ForesegError(f"PyTorch cannot write this network as ONNX: {cause}") from error
     finally:
         for log, level in levels.items():
