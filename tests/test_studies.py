@@ -167,11 +167,11 @@ def test_a_dry_run_counts_what_is_left_and_writes_nothing(scenes, tmp_path, caps
         assert all((row["seconds"] > 0) == (row["steps"] > 0) for row in rows)
         return [(row["steps"], row["iterations"]) for row in rows]
 
-    assert left() == [(3, 22), (2, 12), (3, 22), (1, 10)]
+    assert left() == [(3, 22), (2, 12), (3, 10), (1, 10)]
     assert not list(tmp_path.iterdir())
     assert "in all" in capsys.readouterr().out
     foreseg.benchmark(scenes, tmp_path / "s", **PLAIN | {"method": "mib", "setup": "3-1"})
-    assert left() == [(0, 0), (2, 12), (3, 22), (1, 10)]
+    assert left() == [(0, 0), (2, 12), (3, 10), (1, 10)]
 
 
 @pytest.mark.parametrize("name", READY_MADE)

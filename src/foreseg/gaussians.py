@@ -9,9 +9,6 @@ from torch import Tensor
 from foreseg.data import BACKGROUND
 from foreseg.segments.clustering import spherical_kmeans, spread_centres
 
-MOST_GIVEN = 0.9
-"""A component keeps at least a tenth of its weight when a class claims it."""
-
 
 @dataclass
 class Gaussians:
@@ -20,7 +17,7 @@ class Gaussians:
     classes: Tensor
     """(components,): the class id of each."""
     counts: Tensor
-    """(components,): how many feature cells each stands for."""
+    """(components,): the area that each stands for, in images."""
     means: Tensor
     covariances: Tensor
 
@@ -43,7 +40,7 @@ class Gaussians:
         )
 
     def absorb(self, points: Tensor, labels: Tensor, weight: float) -> None:
-        """Merge in labelled `points`, each standing for `weight` cells."""
+        """Merge in labelled `points`, each standing for an area of `weight`."""
         components = self.components(points, labels)
         for index in components.unique().tolist():
             own = points[components == index]
@@ -58,12 +55,6 @@ class Gaussians:
         nearest = self._nearest(points, self.classes == BACKGROUND)
         clusters = int((self.classes == BACKGROUND).sum())
         return torch.where(labels == BACKGROUND, nearest, clusters + labels - 1)
-
-    def give_way(self, points: Tensor, weight: float, parent: int) -> None:
-        """Take a new class's `points` off the components of `parent` that they lie nearest to."""
-        nearest = self._nearest(points, self.classes == parent)
-        claimed = weight * torch.bincount(nearest, minlength=len(self.counts))
-        self.counts -= claimed.minimum(MOST_GIVEN * self.counts)
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """(count, width) samples, shared out as the counts are, and their classes."""

@@ -1,6 +1,6 @@
-"""Fitting new rows to the fixed features of an imported or a prepared network, in one pass.
+"""Fitting new rows to the fixed features of a network, in one pass.
 
-Such a network may be large, and works at a scale of its own. So each image is run once, as it
+An imported network may be large, and works at a scale of its own. So each image is run once, as it
 would be for a prediction, and only the features at some of its pixels are kept.
 """
 

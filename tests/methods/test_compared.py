@@ -354,7 +354,7 @@ def test_a_method_that_takes_over_a_model_brings_its_own_recipe(first_model, sce
         (
             "plop",
             "ade20k",
-            {"feature_weight": 1e-3, "logit_weight": 1e-5, "thresholds": "released"},
+            {"feature_weight": 1e-3, "logit_weight": 1e-5, "init": "mib"},
         ),
         ("rcil", "ade20k", {"feature_weight": 5e-6, "logit_weight": 5e-7, "kd_weight": 100}),
         ("sdr", "voc", {"batch_size": 8, "kd_weight": 100}),

@@ -28,12 +28,12 @@ def test_moments_merged_in_two_parts_are_those_of_the_whole(cut):
     torch.testing.assert_close(gaussians.covariances[2], points[2::3].T.cov(correction=0))
 
 
-def test_a_claimed_cluster_gives_way_and_samples_follow_the_counts():
+def test_samples_follow_the_counts():
     gaussians, points, labels = two_clusters_and_a_class()
     gaussians.absorb(points, labels, weight=1)
-    gaussians.give_way(points[::3], weight=5, parent=0)
+    gaussians.absorb(points[1::3], labels[1::3], weight=4)
     samples, classes = gaussians.draw(21000)
-    assert samples.argmax(1).bincount().tolist() == pytest.approx([1000, 10000, 10000], abs=250)
+    assert samples.argmax(1).bincount().tolist() == pytest.approx([3000, 15000, 3000], abs=250)
     assert classes.equal((samples.argmax(1) == 2).long())
     assert samples[classes == 1].std(0).tolist() == pytest.approx(
         points[2::3].std(0).tolist(), rel=0.05

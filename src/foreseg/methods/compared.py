@@ -44,6 +44,15 @@ class Compared(LoopMethod):
         return None
 
 
+def pooled_defaults(preset: str) -> dict[str, Any]:
+    """For the methods that distil pooled maps, whose gradient frozen norms make six times as large.
+
+    They add the new logits to the background's. From MiB's initialisation that sum starts several
+    times too high, and a short step is over before the background has recovered from its fall.
+    """
+    return {"freeze_norm": False, "init": "mib" if preset == "paper" else "random"}
+
+
 def per_pixel(batch: Batch, weight: float = 1.0) -> Tensor:
     """`weight` over the batch's pixels. These methods count the ignored ones too."""
     return batch.images.new_full((), weight / batch.labels.numel())

@@ -15,7 +15,7 @@ from foreseg.enlarging import best_class, enlarged_labels, enlarged_losses
 from foreseg.losses.pixel import confident_class, entropy
 from foreseg.losses.pooled import differences, strip_distance
 from foreseg.methods.base import Tensors
-from foreseg.methods.compared import Compared, ComparedSettings, per_pixel
+from foreseg.methods.compared import Compared, ComparedSettings, per_pixel, pooled_defaults
 from foreseg.methods.student import Student
 from foreseg.networks.deeplab import DeepLab
 from foreseg.networks.taps import open_taps, tapped
@@ -31,6 +31,7 @@ class PlopSettings(ComparedSettings):
     thresholds: Annotated[Literal["released", "median"], Scope.LATER] = "released"
     """The released code shrinks entropies into the first few bins, and so accepts far more than
     half of the pseudo-labels. The published figures depend on it."""
+    init: Annotated[Literal["mib", "random"], Scope.LATER] = "mib"
 
 
 class Plop(Compared, Student):
@@ -45,19 +46,16 @@ class Plop(Compared, Student):
 
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
-        # Through frozen norms, the pooled distances' gradient is six times as large.
-        values = super().own_defaults(preset, layout) | {"freeze_norm": False}
-        if layout == "ade20k":
-            values |= {"feature_weight": 1e-3, "logit_weight": 1e-5}
-        if preset != "paper":
-            # A short step leaves the model unsure, and the released rule then rejects all of the
-            # next step's background, which the new class takes over.
-            values["thresholds"] = "median"
-        return values
+        on_ade = {"feature_weight": 1e-3, "logit_weight": 1e-5} if layout == "ade20k" else {}
+        return super().own_defaults(preset, layout) | on_ade | pooled_defaults(preset)
 
     @classmethod
     def published_epochs(cls, step: Step) -> int | None:
         return 10 if step.setup == "voc 10-1" else None
+
+    @property
+    def splits_background(self) -> bool:
+        return self.settings.init == "mib"
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         if self.step.is_first:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foreseg.batches import Batch, Batches
 from foreseg.losses.pooled import channel_distance, differences, window_distance
 from foreseg.methods.base import Tensors
+from foreseg.methods.compared import pooled_defaults
 from foreseg.methods.mib import Mib, MibSettings
 from foreseg.networks.doubled import Doubled
 from foreseg.networks.taps import open_taps, tapped
@@ -20,6 +21,7 @@ class RcilSettings(MibSettings):
     kd_weight: Annotated[NonNegativeFloat, Scope.LATER] = 100.0
     feature_weight: Annotated[NonNegativeFloat, Scope.LATER] = 1e-2
     logit_weight: Annotated[NonNegativeFloat, Scope.LATER] = 5e-4
+    init: Annotated[Literal["mib", "random"], Scope.LATER] = "mib"
     starts_as_teacher: Annotated[bool, Scope.LATER] = True
     """Restart the trained branches from the merged ones. The released code leaves them as they
     were, so that a step starts from another function than the last one ended with."""
@@ -38,7 +40,11 @@ class Rcil(Mib):
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
         on_ade = {"feature_weight": 5e-6, "logit_weight": 5e-7} if layout == "ade20k" else {}
-        return super().own_defaults(preset, layout) | on_ade | {"freeze_norm": False}
+        return super().own_defaults(preset, layout) | on_ade | pooled_defaults(preset)
+
+    @property
+    def splits_background(self) -> bool:
+        return self.settings.init == "mib"
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         if self.step.is_first:

@@ -3,9 +3,8 @@
 from foreseg.methods import METHODS
 from foreseg.networks.base import Network
 from foreseg.networks.imported import Imported
-from foreseg.networks.wide import PreparedDeepLab
 
 
 def network_types() -> dict[str, type[Network]]:
     first = (method.network_type for method in METHODS.values())
-    return {network.kind: network for network in (*first, PreparedDeepLab, Imported)}
+    return {network.kind: network for network in (*first, Imported)}

@@ -80,12 +80,6 @@ class WideDeepLab(DeepLab, Wide):
     def decode(self, stages: list[Tensor]) -> Tensor:
         return torch.cat([super().decode(stages), self.side(join_stages(stages))], 1)
 
-
-class PreparedDeepLab(WideDeepLab):
-    """One that `prepare` widened. It learns classes as an imported network does."""
-
-    kind = "prepared-deeplab"
-
     def unreduced(self, image: Tensor, places: Tensor) -> Tensor:
         stages = self.encode(image)
         return at_places([self.head(stages[-1]).float(), join_stages(stages)], places)

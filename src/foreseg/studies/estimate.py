@@ -66,7 +66,8 @@ def dry_run(
 
 
 def _work(run: Run, step: Step, study: Study) -> dict[str, int]:
-    method, settings = run.entrant.method, run.entrant.settings
+    entrant = run.entrant.twin if step.is_first else run.entrant
+    method, settings = entrant.method, entrant.settings
     is_last = step.classes == len(run.protocol.train.classes)
     scorings = int(is_last or study.scored != "last")
     work = {"steps": 1, IMAGE: len(step.samples)}
