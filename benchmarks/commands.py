@@ -1,16 +1,19 @@
 """Time whole commands on files on disk, with their peak memory, at two sizes of data set.
 
     python benchmarks/commands.py VOC --json commands.json
+    python benchmarks/commands.py VOC --around MODEL --study DIR --json around.json
     python benchmarks/commands.py --growth --json growth.json
 
 The first form also runs the plain way to score, in the same run: one image at a time, in fp32,
-with logits at the image's size. `--growth` runs a tiny network on 2,000 and on 20,000 generated
+with logits at the image's size. The second times the commands around a DeepLab model of VOC's
+classes and a finished study. `--growth` runs a tiny network on 2,000 and on 20,000 generated
 images, which shows what memory the data itself takes.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -99,6 +102,34 @@ def on_voc(voc: Path, work: Path) -> Figures:
     }
 
 
+def around(voc: Path, model: Path, study: Path, work: Path) -> Figures:
+    import torch
+    import torchvision
+
+    photos = sorted(next(voc.rglob("JPEGImages")).iterdir())
+    build = torchvision.models.segmentation.deeplabv3_resnet50
+    torch.save(build(weights_backbone=None, num_classes=3).state_dict(), work / "foreign.pt")
+    foreign = work / "foreign.pt", "--architecture", "deeplabv3_resnet50", "--classes", "a,b"
+    plan = "--setup", "15-5,15-1", "--method", "mib,plop,prelearn", "--dry-run"
+    figures = {
+        "info": foreseg("info", model),
+        "import, DeepLabV3-ResNet-50": foreseg("import", *foreign, "--out", work / "imported"),
+        "export --onnx": foreseg("export", model, "--onnx", work / "model.onnx"),
+        "export --share": foreseg("export", model, "--share", work / "copy"),
+        "benchmark --dry-run, 3 methods": foreseg("benchmark", voc, *plan, "--out", work / "s"),
+        "report, no images": foreseg("report", study, "--images", 0, "--out", work / "r"),
+        "report": foreseg("report", study, "--out", work / "r"),
+    }
+    for count in 50, 500:
+        (images := work / str(count)).mkdir()
+        for photo in photos[:count]:
+            shutil.copy(photo, images)
+        for command in "prepare", "discover":
+            out = work / f"{command}{count}"
+            figures[f"{command}, {count} images"] = foreseg(command, model, images, "--out", out)
+    return figures
+
+
 def growth(work: Path) -> Figures:
     from foreseg.scenes import write_scenes
 
@@ -123,6 +154,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("voc", type=Path, nargs="?")
     parser.add_argument("--growth", action="store_true")
+    parser.add_argument("--around", type=Path)
+    parser.add_argument("--study", type=Path)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plain-eval", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -132,7 +165,10 @@ def main() -> None:
         parser.error("give a VOC folder, or --growth")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FORESEG_CACHE"] = f"{folder}/cache"
-        figures = growth(Path(folder)) if options.growth else on_voc(options.voc, Path(folder))
+        if options.around:
+            figures = around(options.voc, options.around, options.study, Path(folder))
+        else:
+            figures = growth(Path(folder)) if options.growth else on_voc(options.voc, Path(folder))
     for name, values in figures.items():
         print(f"{name:36} {values['seconds']:7.2f} s {values['peak_gib']:6.2f} GiB")
     if options.json:

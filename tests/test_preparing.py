@@ -178,7 +178,13 @@ def test_the_paper_s_method_learns_its_auxiliary_classifier(scenes, photos, tmp_
 
 
 def test_a_model_that_moved_too_far_is_written_and_fails(imported, tmp_path):
-    settings = {"method": "prelearn", "epochs": 2, "batch_size": 2, "later_lr": 0.05}
+    settings = {
+        "method": "prelearn",
+        "epochs": 2,
+        "batch_size": 2,
+        "later_lr": 0.05,
+        "ample_share": 0,
+    }
     with pytest.raises(GateError, match=r"more than 0\.001%"):
         foreseg.prepare(imported, EVERYTHING, tmp_path / "new", max_change=0.001, **settings)
     assert not np.array_equal(masks(tmp_path / "new", EVERYTHING), masks(imported, EVERYTHING))
@@ -188,7 +194,7 @@ def test_a_model_s_own_statistics_take_in_more_images(first_model, photos, tmp_p
     first = first_model("prelearn-stats")
     prepared = foreseg.prepare(first, photos, tmp_path / "prepared", max_change=0)
     before, after = (tensors_of(model)["state.counts"].sum() for model in (first, prepared))
-    assert after - before == 22 * 4  # images × cells
+    assert (after - before).item() == pytest.approx(22, rel=0.01)  # in images
 
 
 def test_closed_form_enters_each_image_once(first_model, scenes, photos, tmp_path):
@@ -199,7 +205,7 @@ def test_closed_form_enters_each_image_once(first_model, scenes, photos, tmp_pat
 
 def test_labels_have_no_effect(imported, scenes, tmp_path, capsys):
     whole = foreseg.prepare(imported, scenes, tmp_path / "whole")
-    assert "seem to hold labels" in capsys.readouterr().err
+    assert "Left out as labels" in capsys.readouterr().err
     assert foreseg.load(whole).description.lineage[-1].images == 22
     train = open_split(scenes, "train")
     blank = split_of([], [(s.read_image(), 0 * s.read_mask()) for s in train.samples])

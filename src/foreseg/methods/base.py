@@ -21,6 +21,8 @@ class Method(nn.Module):
     """The `Network` that its first step makes."""
     continual: ClassVar[bool] = True
     """False for a method that must see all classes at once."""
+    slow_to_score: ClassVar[bool] = False
+    """Whether scoring takes longer than a step, so that a study by default scores only the last."""
     first_step_as: ClassVar[str | None] = None
     """The method whose first step trains the very same network, so that a study can share it."""
     source: ClassVar[str | None] = None

@@ -42,6 +42,7 @@ class ClosedForm(Method):
     name = "closed-form"
     schema = ClosedFormSettings
     network_type = Foundation
+    slow_to_score = True
     network: Foundation
     settings: ClosedFormSettings
 

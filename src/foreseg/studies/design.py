@@ -29,7 +29,7 @@ class Design(BaseModel):
     preset: str | None = None
     disjoint: bool = False
     holdout: bool = False
-    scored: Scored = "step"
+    scored: Scored | None = None
     report: bool = False
     only_with: dict[str, str] = {}
     """The file's methods that need the user's own images, and the setting that names those."""

@@ -69,7 +69,7 @@ def _work(run: Run, step: Step, study: Study) -> dict[str, int]:
     entrant = run.entrant.twin if step.is_first else run.entrant
     method, settings = entrant.method, entrant.settings
     is_last = step.classes == len(run.protocol.train.classes)
-    scorings = int(is_last or study.scored != "last")
+    scorings = int(is_last or study.scores_steps(run))
     work = {"steps": 1, IMAGE: len(step.samples)}
     if issubclass(method, LoopMethod):
         stages = method.schedule(settings, step)

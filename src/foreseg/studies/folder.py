@@ -36,7 +36,7 @@ WAIT_SECONDS = 5
 class Study:
     folder: Path
     protocol: Protocol
-    scored: Scored
+    scored: Scored | None
     device: str | None
 
     def check(self, entrants: Sequence[Entrant]) -> dict[str, Any]:
@@ -84,6 +84,9 @@ class Study:
         keys = ((r.entrant.label, r.setup, r.order, r.entrant.settings.seed) for r in runs)
         return [done[key] for key in keys if key in done]
 
+    def scores_steps(self, run: Run) -> bool:
+        return self.scored != "last" if self.scored else not run.entrant.method.slow_to_score
+
     def _see_to(self, run: Run) -> bool:
         """False while another job is at the first step that `run` needs."""
         with claimed(self.folder / ".locks" / digest(str(run))) as is_mine:
@@ -100,7 +103,7 @@ class Study:
                 if self.scored == "epoch":
                     lesson = replace(lesson, examine=self._examiner(run, lesson.classes))
                 models.append(self._teach(lesson, folder))
-            result = self._result(run, models[-1:] if self.scored == "last" else models)
+            result = self._result(run, models if self.scores_steps(run) else models[-1:])
             ranks.on_leader(lambda: self._record(result))
         return True
 
