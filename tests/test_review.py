@@ -11,6 +11,8 @@ import foreseg
 from foreseg import GateError, training
 from foreseg.data import open_split, opening
 from foreseg.methods import find_method
+from foreseg.networks.foundation import Foundation
+from foreseg.paired import predict_both
 from foreseg.review import Review
 
 RED, GREEN, BLUE, GREY = (220, 30, 30), (30, 200, 30), (30, 30, 220), (128, 128, 128)
@@ -20,7 +22,9 @@ def fixed_model(classes, prediction):
     def map(items, read, finish):
         return (finish(item, np.array([prediction], np.int16)) for item in items)
 
-    return SimpleNamespace(classes=["background", *classes], predictor=SimpleNamespace(map=map))
+    return SimpleNamespace(
+        settings=None, classes=["background", *classes], predictor=SimpleNamespace(map=map)
+    )
 
 
 def review(carved, **options):
@@ -202,3 +206,16 @@ def test_no_score_is_kept_that_the_images_cannot_give(first_model, scenes, tmp_p
     (unseen / "README.md").write_text("edited")
     foreseg.add(first_model("baseline"), train, unseen, test=val)
     assert (unseen / "README.md").read_text() == "edited"
+
+
+def test_models_on_one_frozen_backbone_share_a_pass(first_model, scenes, tmp_path, monkeypatch):
+    first = first_model("closed-form")
+    models = [foreseg.load(m) for m in (first, foreseg.add(first, scenes, tmp_path / "m"))]
+    samples, encoded, encode = open_split(scenes, "val").samples, [], Foundation.encode
+    monkeypatch.setattr(Foundation, "encode", lambda n, x: encoded.append(len(x)) or encode(n, x))
+    found = list(predict_both(*models, samples))
+    assert sum(encoded) == len(found) == len(samples)
+    for place, *masks in found:
+        for model, mask in zip(models, masks, strict=True):
+            assert np.mean(mask == model.predict(samples[place].read_image())) > 0.999
+    assert any((old != new).any() for _, old, new in found)

@@ -16,6 +16,7 @@ from foreseg.data.findings import counted
 from foreseg.metrics import Confusion, count_pixels, iou_per_class, percent
 from foreseg.model import Model, ScoreRecord
 from foreseg.pages import write_page
+from foreseg.paired import predict_both
 from foreseg.pictures import overlay, palette
 from foreseg.resizing import resize_image, resize_map, within
 from foreseg.scenario import class_ids, relabel
@@ -99,15 +100,9 @@ class Review:
         self.classes, self.old, self.carved = after.classes, len(before.classes), carved
         self.split = replace(split, samples=relabel(split, class_ids(split, self.classes)))
         self.models, samples = (before, after), self.split.samples
-        predictions = (
-            model.predictor.map(
-                range(len(samples)), lambda i: samples[i].read_image(), lambda *both: both
-            )
-            for model in self.models
-        )
         mine, self.tally = self._blank(), self._blank()
-        pairs = track(zip(*predictions, strict=True), "Comparing", len(samples) // ranks.count())
-        for (index, old), (_, new) in pairs:
+        pairs = predict_both(before, after, samples)
+        for index, old, new in track(pairs, "Comparing", len(samples) // ranks.count()):
             mine.merge(self._count(index, samples[index], old, new))
         for theirs in ranks.gather(mine):
             self.tally.merge(theirs)
