@@ -116,5 +116,5 @@ def _markdown(table: Table) -> str:
 
 def escaped(text: str) -> str:
     """Markdown that shows `text` as it is, so that a class name cannot become a link or a tag."""
-    special = r"[\\`*_\[\]<>|&~$@#]|:(?=\S)|(?<=www)\."
+    special = r"[\\`*_\[\]<>|&~$@#]|:(?=//|[\w+-]+:)|(?<=www)\."
     return re.sub(special, r"\\\g<0>", printable(text.replace("\n", " ")))

@@ -66,7 +66,8 @@ class Table:
 def tabulate(runs: Sequence[Run], protocol: Mapping[str, Any]) -> list[Table]:
     means = (*MEANS, WITHOUT_BACKGROUND) if protocol["layout"] == "ade20k" else MEANS
     tables = []
-    for of_setup in grouped(runs, "setup").values():
+    by_method = [run for own in grouped(runs, "method").values() for run in own]
+    for of_setup in grouped(by_method, "setup").values():  # jobs finish in any order
         orders = [_over_seeds(r, means, protocol) for r in grouped(of_setup, "order").values()]
         tables += [*orders, _over_orders(orders)] if len(orders) > 1 else orders
     return tables
