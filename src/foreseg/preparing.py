@@ -120,6 +120,7 @@ def _unlabelled(images: str | Path | Split) -> Split:
 
     files = find_photos(root)
     found = list(track(map_ahead(examine, files), "Checking", len(files)))
+    findings.problems.sort()  # threads find them in any order
     findings.raise_problems(str(images))
     return Split((BACKGROUND_NAME,), tuple(filter(None, found)), "", str(images))
 
