@@ -7,8 +7,9 @@ from data.making import CLASSES, assert_reads, names_in, notes, photo, plain, re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foreseg.data import Sample, hold_out, labelling, open_split
+from foreseg.data import Sample, hold_out, labelling, open_for_testing, open_split
 from foreseg.data.dataset import scan_dataset
+from foreseg.errors import ForesegError
 
 IDS = scene(1, 2)
 
@@ -42,6 +43,27 @@ def test_without_a_val_split_a_share_is_held_out_and_said_once(tmp_path, capsys)
     assert set(val) == held_names(map(str, range(20)))
     assert sorted(train + val, key=int) == [str(index) for index in range(20)]
     assert capsys.readouterr().err.count(f"{len(val)} of 20 images are held out") == 1
+
+
+@pytest.mark.parametrize(
+    ("counts", "scored"),
+    [
+        ({"": 25}, 25),
+        ({"val": 25}, 25),
+        ({"train": 1, "test": 3}, 3),
+        ({"train": 1, "val": 2, "test": 3}, 2),
+    ],
+)
+def test_data_for_testing_is_its_val_or_test_split_or_all_of_it(tmp_path, counts, scored):
+    for split, count in counts.items():
+        plain(tmp_path / split, *[IDS] * count)
+    split = open_for_testing(tmp_path)
+    assert (len(split.samples), split.is_hold_out) == (scored, False)
+    if "test" in counts:
+        assert len(names_in(tmp_path, "test")) == 3
+    else:
+        with pytest.raises(ForesegError, match="no labelled test split"):
+            open_split(tmp_path, "test")
 
 
 def test_the_only_image_of_a_class_is_not_held_out(tmp_path):

@@ -1,4 +1,4 @@
-"""Opening a data set: reading it, checking it and splitting it into train and val."""
+"""Opening a data set: reading it, checking it and splitting it into train, val and test."""
 
 import os
 from collections import Counter
@@ -25,6 +25,8 @@ from foreseg.runtime.console import log
 Data: TypeAlias = str | os.PathLike[str] | Split | Pairs
 """A folder, a YAML or COCO file, a `Split`, or an indexable data set of (image, mask) pairs."""
 
+SplitName: TypeAlias = Literal["train", "val", "test", "all"]
+
 _TOO_FEW_TO_SPLIT = 10
 
 
@@ -48,15 +50,18 @@ class DatasetScan:
         return total
 
 
-def open_split(
-    data: Data, split: Literal["train", "val", "all"], *, names: Sequence[str] | None = None
-) -> Split:
+def open_split(data: Data, split: SplitName, *, names: Sequence[str] | None = None) -> Split:
     """One split of `data`, once all of it has passed every check.
 
     "all" is train and val together. `names` applies only to data without class names: a single
     name is the class of a binary mask, and several are the ids from 1 up.
     """
     return data if isinstance(data, Split) else _open(data, [split], names)[0]
+
+
+def open_for_testing(data: Data, *, names: Sequence[str] | None = None) -> Split:
+    """The images to score a model on: the val split, or else the test split, or else all."""
+    return data if isinstance(data, Split) else _open(data, ["scored"], names)[0]
 
 
 def open_train_and_val(
@@ -74,10 +79,12 @@ def _open(
     names: Sequence[str] | None,
     may_be_empty: bool = False,
 ) -> list[Split]:
-    scan = scan_dataset(data, names, make_splits="all" not in splits, may_be_empty=may_be_empty)
+    scan = scan_dataset(data, names, wanted=splits[0], may_be_empty=may_be_empty)
     for level, message in scan.findings.messages():
         _log_once(scan.source, level, message)
     scan.findings.raise_problems(scan.source)
+    if splits[0] == "test" and not scan.splits["test"]:
+        raise ForesegError(f"{scan.source} has no labelled test split. Choose val, train or all.")
     if not scan.splits[splits[0]]:
         raise ForesegError(
             f"{scan.source} has no train split: its val images are for evaluation only. Add the "
@@ -101,10 +108,13 @@ def scan_dataset(
     data: str | os.PathLike[str] | Pairs,
     names: Sequence[str] | None,
     *,
-    make_splits: bool = True,
+    wanted: str = "train",
     may_be_empty: bool = False,
 ) -> DatasetScan:
-    """Read and check all of `data`, gathering its problems rather than raising them."""
+    """Read and check `data`, gathering its problems rather than raising them.
+
+    The test split is read only if it is `wanted`, so that its problems do not stop training.
+    """
     is_path = isinstance(data, str | os.PathLike)
     scan = DatasetScan(str(data) if is_path else f"The {type(data).__name__} given as data")
     findings = scan.findings
@@ -118,19 +128,32 @@ def scan_dataset(
         if listing.exact_edges:
             config = config.model_copy(update={"exact_edges": True})
         labeller = Labeller(config, names or (), scan.source, cache, findings)
-        scan.classes, scan.checked = labeller.label(_without_test_split(listing, findings))
+        split = _split_to_score(listing, config) if wanted == "scored" else wanted
+        entries = listing.entries if split == "test" else _without_test_split(listing, findings)
+        scan.classes, scan.checked = labeller.label(entries)
         for item in scan.checked:
             for text, share in item.notes.items():
                 findings.note_file(text, item.sample.name, share)
-        if make_splits:
-            scan.splits = _make_splits(scan, listing, config.hold_out)
+        if split in ("test", "all"):
+            chosen = tuple(item.sample for item in scan.checked if split in ("all", item.split))
+            scan.splits = {split: chosen}
         else:
-            scan.splits = {"all": tuple(item.sample for item in scan.checked)}
+            scan.splits = _make_splits(scan, listing, config.hold_out)
+        scan.splits[wanted] = scan.splits[split]
         # Ignored pixels with no class beside them are labels that were not read, such as boxes.
         is_empty = may_be_empty and scan.pixels().keys() == {BACKGROUND}
         if not findings.problems and not is_empty:
             check_balance(scan.pixels(), scan.classes, scan.source, findings)
     return scan
+
+
+def _split_to_score(listing: Listing, config: DataConfig) -> str:
+    declared = {entry.split for entry in listing.entries}
+    if "val" in declared and (len(declared) > 1 or listing.fixed_splits):
+        return "val"
+    if "hold_out" in config.model_fields_set:
+        return "val"
+    return "test" if "test" in declared else "all"
 
 
 def _without_test_split(listing: Listing, findings: Findings) -> list[Entry]:
