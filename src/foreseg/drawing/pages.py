@@ -34,10 +34,14 @@ _templates.filters["exact_picture"] = lambda picture: _data_uri(Image.fromarray(
 
 
 def write_page(path: Path, template_name: str, /, **values: object) -> None:
+    write_file(path, render_page(template_name, **values))
+
+
+def render_page(template_name: str, /, **values: object) -> bytes:
     """Fill a template that extends `base.html`.
 
     Three filters embed a `RgbImage`: `picture` as a downscaled JPEG, `tile` as a compact WebP for
     thumbnails, and `exact_picture` as a lossless PNG.
     """
     page = _templates.get_template(template_name).render(values)
-    write_file(path, page.encode(errors="backslashreplace"))  # a file name need not be Unicode
+    return page.encode(errors="backslashreplace")  # a file name need not be Unicode

@@ -3,7 +3,8 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from foreseg.errors import ForesegError
@@ -14,6 +15,8 @@ def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write `path`, such as a full disk, into a clear error."""
     try:
         yield
+    except BrokenPipeError:  # the reader has all it wants, as `head` does
+        return
     except OSError as error:
         raise ForesegError(
             f"Cannot write {path}: {error.strerror or error}. What was saved before is intact; "
@@ -22,19 +25,34 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
-    """Replace `path` atomically. With `durable`, the content also survives a power cut."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    """Replace `path` atomically. With `durable`, the content also survives a power cut.
+
+    This is for files inside a folder that foreseg owns. Any other goes through `Outputs`.
+    """
+    draft = path.with_name(f".foreseg-{uuid.uuid4().hex}.draft")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _delete_drafts(path.parent)
         try:
-            with draft.open("wb") as file:
-                file.write(content)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            draft.replace(path)
+            while True:
+                with draft.open("wb") as file:
+                    file.write(content)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                with suppress(FileNotFoundError):  # another process took it for a dead one's
+                    draft.replace(path)
+                    return
         finally:
             draft.unlink(missing_ok=True)
+
+
+@cache
+def _delete_drafts(folder: Path) -> None:
+    """Delete what killed processes left, at this process's first write to `folder`."""
+    for draft in folder.glob(".foreseg-*.draft"):
+        with suppress(OSError):
+            draft.unlink()
 
 
 def decode_text(content: bytes, where: object) -> str:
