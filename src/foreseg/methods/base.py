@@ -29,6 +29,8 @@ class Method(nn.Module):
     """Whether evaluation is slower than training. A study then scores only the last step."""
     first_step_as: ClassVar[str | None] = None
     """The method with an identical first step, which a study then trains once for both."""
+    revision: ClassVar[int] = 1
+    """Raise it when the method learns something else, so that no older model passes as the same."""
     source: ClassVar[str | None] = None
     """For a method from a user's file, that file's digest."""
 
