@@ -1,5 +1,6 @@
 import threading
 import time
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -49,6 +50,10 @@ def channels_first(images):
     return torch.tensor(np.stack(images)).permute(0, 3, 1, 2).float()
 
 
+def one_by_one(run):
+    return lambda tiles: (run([tile])[0] for tile in tiles)
+
+
 def at_size(rows, size):
     whole = None
     for place, band in upsample_rows(rows, size):
@@ -69,14 +74,14 @@ def test_upsampling_by_rows_is_bilinear(height, width, down, across):
     )
 
 
-@given(sides, sides, st.sampled_from([1, 4]), st.sampled_from([4, 8, 20]), st.integers(1, 3))
-def test_tiles_of_a_network_without_context_equal_the_whole(height, width, stride, side, batch):
+@given(sides, sides, st.sampled_from([1, 4]), st.sampled_from([4, 8, 20]))
+def test_tiles_of_a_network_without_context_equal_the_whole(height, width, stride, side):
     image, window = noise(height, width), (side, 12)
 
     def run(images):
         return F.avg_pool2d(channels_first(images), stride)
 
-    rows = blend_tiles(run, image, window, batch)
+    rows = blend_tiles(one_by_one(run), image, window)
     padding = [(0, c * stride - s) for c, s in zip(rows.cells, image.shape, strict=False)]
     padded = np.pad(image, [*padding, (0, 0)], mode="symmetric")
     expected = F.interpolate(run([padded]), scale_factor=stride, mode="bilinear")
@@ -90,7 +95,7 @@ def test_tiles_that_disagree_fade_into_each_other():
     def run(images):
         return torch.full((1, 1, 64, 64), next(values))
 
-    blended = at_size(blend_tiles(run, noise(256, 256), (64, 64), 1), (256, 256))[0]
+    blended = at_size(blend_tiles(one_by_one(run), noise(256, 256), (64, 64)), (256, 256))[0]
     assert (blended.min(), blended.max()) == pytest.approx((0, 1), abs=1e-5)
     # Across an overlap of 16 pixels the steps are a sixteenth. At a seam one would be 1.
     assert max(blended.diff(dim=axis).abs().max() for axis in (0, 1)) < 1.01 / 16
@@ -113,7 +118,7 @@ def test_a_network_that_asks_for_a_huge_input_gets_tiles(monkeypatch):
 def test_too_many_logits_for_a_row_of_tiles_are_averaged_down(monkeypatch):
     monkeypatch.setattr(tiling, "MAX_STRIP", 3 * 32 * 96 // 4)
     image = noise(64, 96)
-    rows = blend_tiles(channels_first, image, (32, 32), 4)
+    rows = blend_tiles(one_by_one(channels_first), image, (32, 32))
     found = torch.stack([row.clone() for row in rows.rows], 1)
     torch.testing.assert_close(found, F.avg_pool2d(channels_first([image]), 2)[0])
 
@@ -177,3 +182,43 @@ def test_large_images_take_turns(monkeypatch):
 
     for company in map_ahead(work, [5, 5, 50, 5, 7, 50, 7, 7, 5, 5, 5, 5]):
         assert company == [50] or sum(side**2 for side in company) <= 100
+
+
+class Cramped(Colours):
+    """Runs out of memory above `room` images."""
+
+    def __init__(self, room):
+        super().__init__()
+        self.room = room
+
+    def forward(self, images):
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError
+        return super().forward(images)
+
+
+def masks_of(predictor, images, scale):
+    return list(predictor.map(images, lambda image: image, lambda _, mask: mask, scale))
+
+
+@pytest.mark.parametrize("tile", [None, 4])
+def test_a_batch_that_does_not_fit_is_halved_and_no_image_is_lost(tile):
+    images = [np.roll(noise(12, 16 + number % 2), number) for number in range(37)]
+    cramped = Predictor(Cramped(room=5), Hardware.choose("cpu", "fp32"))
+    masks = masks_of(cramped, images, InferenceScale.of(tile, 1))
+    for image, mask in zip(images, masks, strict=True):
+        assert (np.take_along_axis(image, mask[..., None], 2)[..., 0] == image.max(2)).all()
+    assert max(shape[0] for shape in cramped.frozen.network.shapes) > 2
+
+
+@pytest.mark.parametrize("tile", [None, 4])
+def test_an_image_that_does_not_fit_ends_in_advice(tile):
+    cramped = Predictor(Cramped(room=0), Hardware.choose("cpu", "fp32"))
+    with pytest.raises(ForesegError, match="ran out of memory"):
+        masks_of(cramped, [noise(8, 8)] * 3, InferenceScale.of(tile, 1))
+
+
+@pytest.mark.parametrize(("gib", "images"), [(4, 4), (8, 8), (80, 32)])
+def test_a_card_s_memory_sets_the_batch(gib, images):
+    card = MagicMock(is_gpu=True, gpu_bytes=gib * 2**30)
+    assert Predictor(Colours(), card)._batch_size((512, 512)) == images

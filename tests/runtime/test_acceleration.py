@@ -1,11 +1,15 @@
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 from tiny import NEW, OLD, tensors_of, tiny
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.compilers import nop
 
 import foreseg
 from foreseg.networks.deeplab import DeepLab
-from foreseg.runtime.acceleration import _repeated_blocks
+from foreseg.runtime.acceleration import _repeated_blocks, captured, compiling, fused
 from foreseg.settings import LoopSettings
 
 
@@ -40,3 +44,29 @@ def test_compiled_steps_equal_eager_ones_and_more_classes_compile_nothing(
     assert count >= 4  # the student's block, the teacher's, the pseudo-labels and the loss
     foreseg.add(compiled, scenes, tmp_path / "more", classes=kite)
     assert compilations.frame_count == count
+
+
+def test_a_backward_pass_that_fails_to_compile_runs_eagerly_after_one_line(capsys):
+    def refuse(graph, inputs):
+        raise RuntimeError("No C compiler.")
+
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=refuse)
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    with torch.compiler.set_stance(force_backend=backend), compiling([]):
+        fused(lambda x: (x * x).sum())(x).backward()
+        fused(lambda x: (x * x * x).sum())(x).backward()
+    torch.compiler.reset()
+    assert x.grad.tolist() == [2 + 3, 4 + 12]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Compiling failed")
+    assert "No C compiler." in line
+
+
+def test_after_a_failed_capture_every_batch_is_still_run_once(monkeypatch, capsys):
+    cuda, seen = MagicMock(), []
+    cuda.graph.return_value.__enter__.side_effect = RuntimeError("operation not permitted")
+    monkeypatch.setattr(torch, "cuda", cuda)
+    iterate = captured(lambda batch: seen.append(batch) or {"loss": batch})
+    assert [iterate(batch)["loss"] for batch in range(6)] == seen == list(range(6))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line == "No CUDA graph, so training is slower: operation not permitted."

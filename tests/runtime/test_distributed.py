@@ -9,6 +9,7 @@ from tiny import NEW, OLD, assert_same_model, command, tensors_of, tiny
 
 import foreseg
 from foreseg.data.scenes import write_scenes
+from foreseg.runtime import distributed
 
 JOB = """
 import json, sys
@@ -118,3 +119,15 @@ def test_every_rank_hears_of_a_refusal(job):
     output = (job / "output.txt").read_text()
     assert output.count("cannot be shared evenly by 2") == 2
     assert output.count("already holds a different model") == 2
+
+
+@pytest.mark.parametrize("others_exiting", [0, 1])
+def test_a_rank_that_exits_alone_does_not_wait_for_the_group(others_exiting, monkeypatch):
+    """Destroying an NCCL group blocks while another rank is in a collective."""
+    store, destroyed = torch.distributed.HashStore(), []
+    store.add("exiting", others_exiting)
+    monkeypatch.setattr(distributed, "SECONDS_TO_LEAVE", 0.05)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: destroyed.append(1))
+    distributed._leave(store, ranks=2)
+    assert len(destroyed) == others_exiting

@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
@@ -26,7 +26,9 @@ from foreseg.engine.tiling import (
 from foreseg.losses.upsampling import best_class, upsampled_labels
 from foreseg.networks.base import FrozenCopy, Network
 from foreseg.runtime import distributed
-from foreseg.runtime.hardware import Hardware
+from foreseg.runtime.console import log
+from foreseg.runtime.grouping import grouped
+from foreseg.runtime.hardware import Hardware, is_out_of_memory
 from foreseg.runtime.threads import map_ahead
 
 T = TypeVar("T")
@@ -39,6 +41,10 @@ LARGE_IMAGE, MANY_CELLS = 2**23, 2**17
 """Above these pixels, or cells of logits, upsampling by rows is faster than by matrices."""
 MANY_LOGITS = 2**23
 """More logits than this are reduced to a mask at once, not queued."""
+CPU_BATCH, GPU_BATCH = 2**19, 2**23
+"""The most pixels in a batch."""
+GPU_BYTES_PER_PIXEL = 4096
+"""A card's memory for each pixel of a batch. A SegFormer-B2 needs about half of it."""
 AS_TRAINED = InferenceScale()
 
 
@@ -75,10 +81,17 @@ def shard_groups(items: Sequence[T]) -> list[T]:
 
 
 class Predictor:
-    """Runs images at the network's input size, and gives masks at their original size."""
+    """Runs images at the network's input size, and gives masks at their original size.
+
+    Batches are sized by the card's memory, and halved whenever they still do not fit.
+    """
 
     def __init__(self, network: Network, hardware: Hardware) -> None:
-        self.frozen, self.hardware = FrozenCopy(network, hardware), hardware
+        with hardware.in_use():
+            self.frozen, self.hardware = FrozenCopy(network, hardware), hardware
+        self._batch_pixels = CPU_BATCH
+        if hardware.is_gpu:  # not by what is free, on which the last bit of a logit would depend
+            self._batch_pixels = min(GPU_BATCH, hardware.gpu_bytes // GPU_BYTES_PER_PIXEL)
         self.pixel_budget = PixelBudget(2**26)
         # On a GPU threads gain nothing by upsampling at once, and each would hold its own band.
         self._upsampling_lock = threading.Lock() if hardware.is_gpu else nullcontext()
@@ -92,7 +105,7 @@ class Predictor:
         plan = self.plan((image.shape[0], image.shape[1]), scale)
         image = resize_image(image, plan.resized)
         if plan.is_whole:
-            return self.decide(self._logits([image])[0], plan.size, confidence)
+            return self.decide(next(self._logits([image])), plan.size, confidence)
         return self._tiled(image, plan, confidence)
 
     def map(
@@ -146,7 +159,7 @@ class Predictor:
 
     def decide(self, logits: Tensor, size: Size, confidence: bool = False) -> Prediction:
         """From one image's (outputs, h, w) `logits` to its prediction at `size`."""
-        with self._upsampling_lock:
+        with self._upsampling_lock, self.hardware.in_use():
             if math.prod(size) > LARGE_IMAGE or logits[0].numel() > MANY_CELLS:
                 return self._decide_by_rows(LogitRows.of(logits), size, confidence)
             at_size = partial(upsampled_labels, logits=logits[None], size=size)
@@ -157,11 +170,11 @@ class Predictor:
     def _tiled(
         self, image: RgbImage, plan: InferencePlan, confidence: bool, outputs: slice = slice(None)
     ) -> Prediction:
-        def run(tiles: list[RgbImage]) -> Tensor:
-            return self._logits(tiles)[:, outputs]
+        def run(tiles: Iterable[RgbImage]) -> Iterator[Tensor]:
+            return (logits[outputs] for logits in self._logits(tiles))
 
-        rows = blend_tiles(run, image, plan.window, self._batch_size(plan.window))
-        return self._decide_by_rows(rows, plan.size, confidence)
+        with self.hardware.in_use():
+            return self._decide_by_rows(blend_tiles(run, image, plan.window), plan.size, confidence)
 
     def _decide_by_rows(self, logits: LogitRows, size: Size, confidence: bool) -> Prediction:
         mask = torch.empty(size, dtype=torch.int16, device=self.hardware.device)
@@ -180,24 +193,36 @@ class Predictor:
 
     def _in_batches(self, images: list[RgbImage | None]) -> Iterator[Tensor | None]:
         """The logits of each image in turn. A batch is run when its first image is due."""
-        waiting: dict[tuple[int, ...], dict[int, RgbImage]] = defaultdict(dict)
-        for index, image in enumerate(images):
-            if image is not None:
-                waiting[image.shape][index] = image
-        logits: dict[int, Tensor] = {}
-        for index, image in enumerate(images):
-            if image is not None and index not in logits:
-                queue = waiting[image.shape]
-                batch = list(queue)[: self._batch_size(image.shape)]
-                logits.update(zip(batch, self._logits(list(map(queue.pop, batch))), strict=True))
-            yield logits.pop(index, None)
+        by_shape = grouped((image for image in images if image is not None), np.shape)
+        logits = {shape: self._logits(alike) for shape, alike in by_shape.items()}
+        return (None if image is None else next(logits[image.shape]) for image in images)
+
+    def _logits(self, images: Iterable[RgbImage]) -> Iterator[Tensor]:
+        """The (outputs, h, w) logits of each of `images`, which have one shape."""
+        source, waiting = iter(images), list[RgbImage]()
+        while waiting := waiting or list(islice(source, 1)):
+            waiting += islice(source, max(0, self._batch_size(waiting[0].shape) - len(waiting)))
+            ready = deque(self._run_what_fits(waiting))
+            del waiting[: len(ready)]
+            while ready:  # a batch is freed with its last image
+                yield ready.popleft()
+
+    def _run_what_fits(self, images: list[RgbImage]) -> Tensor:
+        """The logits of the first few `images`."""
+        shape = images[0].shape
+        with self.hardware.in_use():
+            while True:
+                batch = torch.from_numpy(np.stack(images[: self._batch_size(shape)]))
+                try:
+                    return self._run(batch.to(self.hardware.device).permute(0, 3, 1, 2))
+                except (RuntimeError, MemoryError) as error:
+                    if len(batch) == 1 or not is_out_of_memory(error):
+                        raise
+                log.info(f"A batch of {len(batch)} images did not fit in memory, and is halved.")
+                self._batch_pixels = len(batch) // 2 * shape[0] * shape[1]
 
     def _batch_size(self, shape: tuple[int, ...]) -> int:
-        return max(1, (2**23 if self.hardware.is_gpu else 2**19) // (shape[0] * shape[1]))
-
-    def _logits(self, images: list[RgbImage]) -> Tensor:
-        batch = torch.from_numpy(np.stack(images)).to(self.hardware.device)
-        return self._run(batch.permute(0, 3, 1, 2))
+        return max(1, self._batch_pixels // (shape[0] * shape[1]))
 
     def _run(self, batch: Tensor) -> Tensor:
         return self.frozen(batch).logits

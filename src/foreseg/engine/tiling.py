@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice, product
+from itertools import chain, product
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -94,24 +94,20 @@ class LogitRows(NamedTuple):
 
 
 def blend_tiles(
-    run: Callable[[list[RgbImage]], Tensor], image: RgbImage, window: Size, batch: int
+    run: Callable[[Iterable[RgbImage]], Iterator[Tensor]], image: RgbImage, window: Size
 ) -> LogitRows:
-    """The logits of `image`, from tiles that `run` takes `batch` at a time."""
-    first = run([_crop(image, (0, 0), window)])
-    _, outputs, height, width = first.shape
+    """The logits of `image`, from the (outputs, h, w) logits that `run` gives for each tile."""
+    first = next(run([_crop(image, (0, 0), window)]))
+    outputs, height, width = first.shape
     strip = outputs * height * width * image.shape[1] / window[1]
     tile = scaled((height, width), 1 / math.ceil(math.sqrt(strip / MAX_STRIP)))
     down, across = (_Axis(*sides) for sides in zip(image.shape, window, tile, strict=False))
 
-    def batches() -> Iterator[Tensor]:
-        corners = islice(product(down.pixels, across.pixels), 1, None)
-        while chunk := list(islice(corners, batch)):
-            yield run([_crop(image, corner, window) for corner in chunk])
-
     def rows() -> Iterator[Tensor]:
-        tiles = chain.from_iterable(
-            F.adaptive_avg_pool2d(chunk, tile) if tile != (height, width) else chunk
-            for chunk in chain([first], batches())
+        _, *corners = product(down.pixels, across.pixels)
+        tiles = (
+            F.adaptive_avg_pool2d(logits, tile) if tile != (height, width) else logits
+            for logits in chain([first], run(_crop(image, corner, window) for corner in corners))
         )
         strip = first.new_zeros(tile[0], outputs, across.cells)
         ends = [*down.starts[1:], down.cells]

@@ -1,5 +1,7 @@
 """Speeding up a training iteration with `torch.compile` and CUDA graphs."""
 
+import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +11,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as shape_config
+
+from foreseg.errors import first_line
+from foreseg.runtime.console import log
 
 C = TypeVar("C", bound=Callable[..., Any])
 T = TypeVar("T", bound=tuple[Tensor, ...])
@@ -31,7 +37,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @contextmanager
-def compiling(networks: Iterable[nn.Module], *, or_eager: bool) -> Iterator[None]:
+def compiling(networks: Iterable[nn.Module], *, or_eager: bool = True) -> Iterator[None]:
     """Compile the blocks that repeat in `networks`, and whatever goes through `fused`.
 
     Identical blocks share one compilation, so four cover 29 of ResNet-101's 33. None of them
@@ -41,18 +47,35 @@ def compiling(networks: Iterable[nn.Module], *, or_eager: bool) -> Iterator[None
     blocks = [block for network in networks for block in _repeated_blocks(network)]
     for block in blocks:
         block.compile(dynamic=False)
-    token = _fusing.set(True)
+    token, dynamo_log = _fusing.set(True), logging.getLogger("torch._dynamo.convert_frame")
+    dynamo_log.addFilter(summarise := _OneLineOnFailure())
     try:
         with (
             torch._dynamo.config.patch(
                 recompile_limit=64, specialize_float=True, suppress_errors=or_eager
             ),
+            # A backward pass that is compiled only when it runs could no longer fall back.
+            autograd_config.patch(force_non_lazy_backward_lowering=True),  # type: ignore[attr-defined]
             # A class count that happens to equal the batch size must not be tied to it.
             shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             yield
     finally:
         _fusing.reset(token)
+        dynamo_log.removeFilter(summarise)
+
+
+class _OneLineOnFailure(logging.Filter):
+    """Gives one warning in place of PyTorch's traceback for each function that fails to compile."""
+
+    warned = False
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        if error and not self.warned:
+            self.warned = True
+            log.warning(f"Compiling failed, so training is slower: {first_line(error)}")
+        return error is None
 
 
 def _repeated_blocks(network: nn.Module) -> Iterator[nn.Module]:
@@ -78,15 +101,14 @@ def captured(
 ) -> Callable[[T], dict[str, Tensor]]:
     """`iterate` as a CUDA graph. Its inputs keep their shapes; a call reuses the last's outputs.
 
-    The first calls run as usual, so that kernels are compiled and chosen before the capture.
+    The first calls run as usual, so that kernels are compiled and chosen before the capture. If
+    the capture fails, every call runs as usual, after a warning.
     """
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    calls = 0
-    fixed_inputs: T
-    fixed_outputs: dict[str, Tensor]
+    stream, calls = torch.cuda.Stream(), 0
+    later = iterate
 
-    def replay(inputs: T) -> dict[str, Tensor]:
-        nonlocal calls, fixed_inputs, fixed_outputs
+    def call(inputs: T) -> dict[str, Tensor]:
+        nonlocal calls, later
         calls += 1
         if calls <= warm_ups:
             stream.wait_stream(torch.cuda.current_stream())
@@ -95,14 +117,51 @@ def captured(
             torch.cuda.synchronize()
             return outputs
         if calls == warm_ups + 1:
-            fixed_inputs = inputs
-            # "thread_local" lets the loader's threads go on pinning memory during the capture.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                fixed_outputs = iterate(fixed_inputs)
-        else:
-            for fixed, fresh in zip(fixed_inputs, inputs, strict=True):
-                fixed.copy_(fresh)
+            try:
+                later = _capture(iterate, inputs, stream)
+            except RuntimeError as error:
+                log.warning(f"No CUDA graph, so training is slower: {first_line(error)}")
+        return later(inputs)
+
+    return call
+
+
+def _capture(
+    iterate: Callable[[T], dict[str, Tensor]], fixed_inputs: T, stream: torch.cuda.Stream
+) -> Callable[[T], dict[str, Tensor]]:
+    """Record `iterate` without running it, and return the function that replays it."""
+    graph = torch.cuda.CUDAGraph()
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    state, outer_stream = generator.clone_state(), torch.cuda.current_stream()
+    try:
+        # "thread_local" lets the loader's threads go on pinning memory during the capture.
+        with (
+            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+            _refusing_to_synchronise(),
+        ):
+            fixed_outputs = iterate(fixed_inputs)
+    except RuntimeError:
+        # If CUDA itself gave up, PyTorch leaves its generator and its stream as in a capture.
+        generator.graphsafe_set_state(state)
+        torch.cuda.set_stream(outer_stream)
+        raise
+
+    def replay(inputs: T) -> dict[str, Tensor]:
+        for fixed, fresh in zip(fixed_inputs, inputs, strict=True):
+            fixed.copy_(fresh)
         graph.replay()
         return fixed_outputs
 
     return replay
+
+
+@contextmanager
+def _refusing_to_synchronise() -> Iterator[None]:
+    """Reading a value on the host raises before it reaches CUDA, so the capture ends cleanly."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)

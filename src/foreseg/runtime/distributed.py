@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,16 +13,53 @@ import torch.distributed as dist
 from torch import Tensor
 
 from foreseg.errors import ForesegError
+from foreseg.runtime.console import track
+from foreseg.runtime.threads import map_ahead
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+TIMEOUT = timedelta(hours=2)
+"""For a collective, except while rank 0 works alone, which may take any time."""
+SECONDS_TO_LEAVE = 5
+"""How long a rank that exits waits for the others to do so."""
+
+_patient_group: dist.ProcessGroup | None = None
+
+
+def is_job() -> bool:
+    """Whether `torchrun` started this process and others."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def join(device: torch.device) -> None:
-    """Initialise the process group, if `torchrun` started this process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
-        atexit.register(dist.destroy_process_group)
+    """Initialise the process group, if this process is part of a job."""
+    global _patient_group
+    on_gpu = device.type == "cuda"
+    if is_job() and on_gpu:
+        torch.cuda.set_device(device)  # NCCL sends objects through the current device
+    if is_job() and not dist.is_initialized():
+        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=TIMEOUT)
+        _patient_group = group = dist.new_group(timeout=timedelta(days=20))
+        atexit.register(_leave, group.get_group_store(), world_size())
+
+
+def _leave(store: dist.Store, ranks: int) -> None:
+    """Destroy the process group, but only if every rank is exiting.
+
+    NCCL would make a failed rank wait there for others that wait for it in a collective. Once it
+    has exited, `torchrun` ends them.
+    """
+    global _patient_group
+    _patient_group, deadline = None, time.monotonic() + SECONDS_TO_LEAVE
+    with suppress(dist.DistError):  # the store may have gone with another rank
+        store.add("exiting", 1)
+        while store.add("exiting", 0) < ranks:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.01)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def world_size() -> int:
@@ -51,6 +90,18 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def interleaved(mine: list[R]) -> list[R]:
+    """Every rank's results for its `shard`, in the order of the items."""
+    shards = gather(mine)
+    return [shards[n % len(shards)][n // len(shards)] for n in range(sum(map(len, shards)))]
+
+
+def map_shared(function: Callable[[T], R], items: Sequence[T], title: str) -> list[R]:
+    """`map`, with the work shared among the ranks and their threads."""
+    mine = shard(items)
+    return interleaved(list(track(map_ahead(function, mine), title, len(mine))))
+
+
 def on_rank_zero(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 only. All ranks wait, and get its result or its error."""
     if world_size() == 1:
@@ -61,7 +112,7 @@ def on_rank_zero(action: Callable[[], T]) -> T:
             outcome[0] = action()
         except ForesegError as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=_patient_group)
     if isinstance(outcome[0], ForesegError):
         raise outcome[0]
     return outcome[0]

@@ -10,10 +10,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+def local_ranks() -> int:
+    """How many processes of a `torchrun` job share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def worker_count() -> int:
     """This process's share of the machine's cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(16, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    return max(1, min(16, (cores or 1) // local_ranks()))
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], ahead: int = 0) -> Iterator[R]:

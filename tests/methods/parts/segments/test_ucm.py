@@ -1,3 +1,6 @@
+import inspect
+import runpy
+import sys
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -6,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skimage.measure import label
 
+from foreseg import ForesegError
 from foreseg.methods.parts.segments.ucm import (
     ContourHierarchy,
     contour_hierarchy,
@@ -118,3 +122,10 @@ def test_the_cap_gives_the_lowest_cut_that_fits(contours, cap):
     hierarchy = contour_hierarchy(contours)
     cuts = map(hierarchy.cut, [0, *hierarchy.heights])
     assert np.array_equal(hierarchy.cut(0, cap), next(cut for cut in cuts if cut.max() < cap))
+
+
+def test_higra_is_needed_only_to_merge_regions(monkeypatch):
+    monkeypatch.setitem(sys.modules, "higra", None)
+    module = runpy.run_path(inspect.getfile(contour_hierarchy))
+    with pytest.raises(ForesegError, match="need Higra"):
+        module["contour_hierarchy"](np.random.default_rng(0).random((8, 9, 9), np.float32))

@@ -1,10 +1,12 @@
 """From oriented contours to nested regions: the oriented watershed and the ultrametric map."""
 
 from dataclasses import dataclass
+from types import ModuleType
 
-import higra
 import numpy as np
 from numpy.typing import NDArray
+
+from foreseg.errors import ForesegError
 
 IntArray = NDArray[np.intp]
 Float64Array = NDArray[np.float64]
@@ -94,7 +96,7 @@ def oriented_arcs(basins: IntArray, contours: NDArray[np.float32]) -> Arcs:
 
 def merge_weakest_first(basins: IntArray, arcs: Arcs) -> ContourHierarchy:
     """Join the two regions whose whole border has the lowest mean strength, until one is left."""
-    leaves = int(basins.max()) + 1
+    higra, leaves = _higra(), int(basins.max()) + 1
     graph = higra.UndirectedGraph(leaves)
     graph.add_edges(arcs.first, arcs.second)
     tree, heights = higra.binary_partition_tree_average_linkage(graph, arcs.strength, arcs.length)
@@ -109,6 +111,7 @@ def weaken_small_regions(hierarchy: ContourHierarchy, arcs: Arcs) -> ContourHier
     Each merge is carried by its weakest arc. Those arcs span the basins without a cycle, so they
     can be merged again in any order and every region stays connected.
     """
+    higra = _higra()
     basins, tree = hierarchy.basins, higra.Tree(hierarchy.parents)
     leaves = tree.num_leaves()
     shares = np.bincount(basins.ravel()) / basins.size
@@ -121,6 +124,18 @@ def weaken_small_regions(hierarchy: ContourHierarchy, arcs: Arcs) -> ContourHier
     carriers = weakest_first[np.unique(merges, return_index=True)[1]]
     spanning = Arcs(arcs.first[carriers], arcs.second[carriers], arcs.length[carriers], heights)
     return merge_weakest_first(basins, spanning)
+
+
+def _higra() -> ModuleType:
+    try:
+        import higra
+    except ImportError as error:
+        raise ForesegError(
+            "Visual segments need Higra, which has no wheel for Linux on ARM. Build it from "
+            "github.com/higra/Higra, or choose a --method other than prelearn, prelearn-stats "
+            "and ssul."
+        ) from error
+    return higra
 
 
 def _border_sides(basins: IntArray) -> tuple[IntArray, IntArray, IntArray, IntArray]:
