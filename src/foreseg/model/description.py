@@ -1,11 +1,13 @@
 """What `model.json` holds. Reading it needs no PyTorch."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
+from foreseg.data.names import class_key
 from foreseg.errors import ForesegError, validation_faults
 from foreseg.model.hub import DESCRIPTION
 
@@ -71,6 +73,20 @@ class ModelDescription(BaseModel):
     """How many exemplar images the folder holds. `write_model` counts them."""
     former_names: dict[int, str] = {}
     """The last name of each id that an edit freed."""
+    rejected: list[str] = []
+    """Why a gate rejected the model, if one did."""
+    foreseg_version: str | None = None
+    """The version that wrote the folder."""
+    files: dict[str, str] = {}
+    """The checksum of each part and of the card, which binds them to this description."""
+
+    @field_validator("classes")
+    @classmethod
+    def _are_distinct(cls, names: list[str]) -> list[str]:
+        counts = Counter(map(class_key, names))
+        if twice := [name for name in names if counts[class_key(name)] > 1]:
+            raise ValueError(f"{twice[0]!r} is listed twice")
+        return names
 
     @classmethod
     def read(cls, folder: Path) -> "ModelDescription":
@@ -88,7 +104,7 @@ class ModelDescription(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise ForesegError(f"{path} is damaged: {validation_faults(error)}") from error
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ForesegError(f"{path} is damaged: {error!r}.") from error
 
     @property
