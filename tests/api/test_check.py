@@ -25,6 +25,15 @@ def test_problems_are_raised_after_the_sheet_and_json_are_written(tmp_path):
         check(data, out=tmp_path / "sheet.html", json=tmp_path / "check.json")
     assert len(json.loads((tmp_path / "check.json").read_text())["problems"]) == 2
     assert "holds 7 (256 pixels)" in (tmp_path / "sheet.html").read_text()
+    assert "data/masks/" in (tmp_path / "sheet.html").read_text()
+    assert str(tmp_path.parent) not in (tmp_path / "sheet.html").read_text()
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_sheet(tmp_path, monkeypatch, capsys):
+    (tmp_path / "cache").touch()
+    monkeypatch.setenv("FORESEG_CACHE", str(tmp_path / "cache"))
+    assert check(plain(tmp_path / "data", scene(1), scene(2))).images == 2
+    assert "Give --out" in capsys.readouterr().err
 
 
 def test_classes_may_be_one_string_with_commas(tmp_path):

@@ -89,8 +89,8 @@ def test_what_cannot_be_meant_is_refused(first_model, tmp_path):
     model = first_model("finetune")
     for options, message in [
         ({}, "Say what to write"),
-        ({"onnx": model / "weights.safetensors"}, "is no .onnx file"),
-        ({"onnx": tmp_path}, "is no .onnx file"),
+        ({"onnx": model / "weights.safetensors", "overwrite": True}, "part of an input"),
+        ({"onnx": tmp_path}, "is not a file"),
         ({"onnx": tmp_path / "m.onnx", "with_memory": True}, "go with --share"),
         ({"share": tmp_path / "copy", "confidence": True}, "Give --onnx"),
         ({"share": model / "copy"}, "is the input"),

@@ -17,9 +17,9 @@ from torch import nn
 
 import foreseg
 from foreseg import ForesegError
+from foreseg.model.folder import write_model
 from foreseg.model.foreign.checkpoints import read_weights
 from foreseg.networks.imported import GraphSpec
-from foreseg.runtime.tensor_files import save_tensors
 
 SIZES = (70, 93), (96, 64)
 
@@ -306,15 +306,46 @@ def test_files_that_are_not_one_model_s_weights_are_refused(tmp_path):
         read_weights(tmp_path / "w.pt", "classifier")
 
 
-@pytest.mark.parametrize("operator", ["from_file.default", "conv2d.__call__", "print"])
-def test_a_folder_cannot_name_an_operator_outside_the_list(operator, tmp_path):
-    out = foreseg.import_model(Plain(), tmp_path / "model", classes=CLASSES)
-    weights = foreseg.load(out).read("weights")
-    spec = GraphSpec.unpack(weights["blueprint"])
-    spec.body[0].operator = operator
-    save_tensors(out / "weights.safetensors", weights | {"blueprint": spec.pack()})
-    with pytest.raises(ForesegError, match="is not one that foreseg runs"):
-        foreseg.load(out)
+@pytest.fixture(scope="module")
+def plain_model(tmp_path_factory):
+    out = tmp_path_factory.mktemp("plain") / "model"
+    return foreseg.load(foreseg.import_model(Plain(), out, classes=CLASSES))
+
+
+def first_call(operator, *args):
+    call = {"name": "first", "operator": operator, "args": args}
+    return lambda spec: json.dumps(spec | {"body": [call, *spec["body"]]})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (first_call("from_file.default"), "is not one that foreseg runs"),
+        (first_call("conv2d.__call__"), "is not one that foreseg runs"),
+        (first_call("print"), "is not one that foreseg runs"),
+        (first_call("pow", 9, 9**9), "no size of a tensor"),
+        (first_call("round", 9, -(9**9)), "no size of a tensor"),
+        (first_call("mul", [0], 9**12), "no size of a tensor"),
+        (first_call("floordiv", 1, 0), "by zero"),
+        (first_call("zeros.default", [10**5, 10**5]), "far larger than the image"),
+        (first_call("zeros.default", [10**10, 10**10]), "overflow"),
+        (first_call("repeat.default", {"value": "pixels"}, [1, 1, 99, 99]), "far larger"),
+        (first_call("relu.default", {"value": "nothing"}), "nothing"),
+        (lambda spec: json.dumps(spec | {"least": 10**6}), "least"),
+        (lambda spec: json.dumps(spec | {"multiple": 10**6}), "multiple"),
+        (lambda spec: json.dumps(spec | {"size": 10**6}), "size"),
+        (lambda spec: "[" * 10**5, "recursion"),
+    ],
+)
+def test_a_graph_that_would_run_code_or_never_end_is_refused(
+    change, message, plain_model, tmp_path
+):
+    weights = plain_model.read("weights")
+    text = change(GraphSpec.unpack(weights["blueprint"]).model_dump())
+    weights["blueprint"] = torch.frombuffer(bytearray(text, "utf-8"), dtype=torch.uint8)
+    write_model(tmp_path, plain_model.description, {"weights": weights})
+    with pytest.raises(ForesegError, match=f"model.json: .*{message}"):
+        foreseg.load(tmp_path)
 
 
 @pytest.mark.parametrize(("kind", "size"), [(Plain, 48), (Skipping, None)])

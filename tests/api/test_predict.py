@@ -164,7 +164,7 @@ def test_an_overlay_in_bands_equals_one_of_any_part():
 def test_labels_are_neither_predicted_on_nor_replaced(model, scenes, tmp_path):
     data = shutil.copytree(scenes, tmp_path / "data")
     assert len(foreseg.predict(model, data, tmp_path / "out")) == 16 + 6
-    with pytest.raises(ForesegError, match="is no earlier prediction"):
+    with pytest.raises(ForesegError, match="foreseg did not write it"):
         foreseg.predict(model, data / "images", data / "masks")
     label = "masks/val/val0000.png"
     assert (data / label).read_bytes() == (scenes / label).read_bytes()

@@ -1,5 +1,8 @@
 import inspect
+import json
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -54,7 +57,29 @@ def test_what_is_given_reaches_the_function_and_nothing_else():
 def test_pairs_and_lists_are_parsed():
     assert received("add", "m", "d", "--out", "o", "--carved", "a-b=no")["carved"] == {"a-b": "no"}
     assert received("import", "m", "--out", "o", "--option", "depth=4")["options"] == {"depth": 4}
-    assert received("check", "d", "--classes", "a,b")["classes"] == ["a", "b"]
+    assert received("check", "d", "--classes", "a,b")["classes"] == "a,b"
+    words = "train", "d", "--out", "o", "--classes", r"tv\, monitor,cat"
+    assert received(*words)["classes"] == ["tv, monitor", "cat"]
+
+
+@pytest.mark.parametrize("words", [[], ["predict"]])
+def test_help_shows_no_value_for_a_flag(words):
+    assert re.search(r"--quiet +Show only", cli(*words, "--help").stdout)
+
+
+def test_json_on_standard_output_is_all_that_is_there():
+    result = command("info", RELEASED, "--json", "/dev/stdout")
+    assert json.loads(result.stdout)["method"] == "closed-form"
+    assert "1. closed-form" in result.stderr
+
+
+def test_a_reader_that_leaves_is_no_failure():
+    read, write = os.pipe()
+    os.close(read)
+    for more in [], ["--json", "/dev/stdout"]:
+        words = sys.executable, "-m", "foreseg", "info", RELEASED, *more
+        assert subprocess.run(words, stdout=write, stderr=write).returncode == 0
+    os.close(write)
 
 
 @pytest.mark.parametrize(

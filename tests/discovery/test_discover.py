@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import command, split_of, tiny
+from tiny import cli, split_of, tiny
 from torch import nn
 
 import foreseg
@@ -108,17 +108,22 @@ def test_named_clusters_become_classes_with_no_mask_drawn(found, tmp_path, capsy
     assert "IoU after" in (tmp_path / "new-review.html").read_text()
 
 
-def test_the_command_on_the_page_works_whatever_the_paths_hold(model, tmp_path):
+def test_the_command_on_the_page_works_whatever_the_paths_hold(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = shutil.copytree(model, tmp_path / "model")
     images, out = tmp_path / "images", tmp_path / "it's <b>$HOME"
     write_images(images)
     (images / "0.png").rename(images / os.fsdecode(b"<i>caf\xe9.png"))
-    assert command("discover", model, images, "--out", out, "--clusters", 3).returncode == 0
+    (images / "empty.png").touch()
+    assert cli("discover", model, images, "--out", out, "--clusters", 3).returncode == 0
     page = (out / "index.html").read_text()
     assert not re.search("<[bi]>", page)
+    assert "images/empty.png" in page
+    assert str(tmp_path.parent) not in page
     assert page.count("<img") == page.count('src="data:image/jpeg') == 3 * 8
     shown = re.search('class="command">(.*)</code>', page)[1]
     _, *words, _ = shlex.split(html.unescape(re.sub("</?span>", "", shown)))
-    done = command(*words, tmp_path / "new", "--from-clusters", "third=3")
+    done = cli(*words, tmp_path / "new", "--from-clusters", "third=3")
     assert done.returncode == 0, done.stderr
     assert foreseg.load(tmp_path / "new").classes[2:] == ["NAME", "third"]
 

@@ -132,16 +132,11 @@ def test_a_damaged_checkpoint_is_named(scenes, out, damage):
         train(scenes, out)
 
 
-def test_a_damaged_cache_is_named_and_the_run_goes_on_without_it(
-    scenes, out, unbroken, monkeypatch
-):
+def test_a_run_goes_on_without_a_damaged_cache(scenes, out, unbroken, monkeypatch):
     cache = shutil.copytree(os.environ["FORESEG_CACHE"], out.parent / "cache")
     monkeypatch.setenv("FORESEG_CACHE", str(cache))
     for entry in (cache / "visual-segments").iterdir():
         entry.write_bytes(DAMAGE["one bit"](entry.read_bytes()))
-    with pytest.raises(ForesegError, match=r"cache entry .*visual-segments.* is damaged"):
-        train(scenes, out)
-    shutil.rmtree(cache)
     assert_same_model(train(scenes, out), unbroken)
 
 

@@ -1,5 +1,6 @@
 """Format version 2: the shared backbone file, the image list, and what a shared copy omits."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from tiny import NEW, assert_same_model, cli
 
 import foreseg
 from foreseg import ForesegError
+from foreseg.model.contents import foreign_files
 from foreseg.model.folder import write_model
+from foreseg.runtime.tensor_files import save_tensors
 
 V1 = Path(__file__).parents[1] / "released/v1"
 BACKBONE = "backbone.safetensors"
@@ -70,6 +73,39 @@ def test_the_images_of_each_step_are_listed_by_relative_name(first_model, scenes
     (prepared / "images.json").write_text("[[3]]")
     with pytest.raises(ForesegError, match=r"images\.json is damaged.*delete it"):
         foreseg.info(prepared, images=True)
+
+
+@pytest.mark.parametrize("part", ["backbone", "weights", "state"])
+def test_another_model_s_file_is_refused(part, first_model, tmp_path):
+    model = foreseg.load(shutil.copytree(first_model("closed-form"), tmp_path / "model"))
+    for tensors in {}, {name: tensor + 1 for name, tensor in model.read(part).items()}:
+        save_tensors(model.folder / f"{part}.safetensors", tensors)
+        with pytest.raises(ForesegError, match=rf"{part}\.safetensors does not belong"):
+            foreseg.load(model.folder).verify()
+
+
+@pytest.mark.parametrize("network", ["deeplab", "sigmoid-deeplab", "imported"])
+def test_a_network_that_does_not_fit_the_method_is_refused(network, first_model, tmp_path):
+    values = json.loads((first_model("closed-form") / "model.json").read_text())
+    (tmp_path / "model.json").write_text(json.dumps(values | {"network": network}))
+    with pytest.raises(ForesegError, match=f"closed-form has no {network} network"):
+        foreseg.load(tmp_path)
+
+
+def test_a_model_says_what_it_is(first_model):
+    model = foreseg.load(first_model("closed-form"))
+    assert model.description.foreseg_version == foreseg.__version__
+    assert "4 classes (background, house, tree, car), closed-form, on cpu" in repr(model)
+
+
+def test_a_model_s_own_files_are_told_from_the_user_s(first_model, tmp_path):
+    assert [foreign_files(path.parent) for path in V1.glob("*/model.json")] == [[]] * 3
+    model = shutil.copytree(first_model("finetune"), tmp_path / "model")
+    foreseg.info(model, json=model / "info.json")
+    assert foreign_files(model) == []
+    for name in (mine := ["README.md", "curves/plot.png", "model.onnx"]):
+        (model / name).write_text("mine")
+    assert foreign_files(model) == mine
 
 
 def test_a_shared_copy_holds_no_ledger_and_no_list(first_model, tmp_path):

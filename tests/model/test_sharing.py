@@ -14,6 +14,7 @@ import foreseg
 from foreseg import ForesegError
 from foreseg.model.card import card
 from foreseg.model.description import ModelDescription
+from foreseg.model.folder import write_description
 
 COMMIT = "c" * 40
 
@@ -50,6 +51,25 @@ def test_a_shared_copy_has_no_image_and_no_path_and_still_learns(private, scenes
         assert (copy / part).read_bytes() == (private / part).read_bytes()
     later = foreseg.add(copy, scenes, tmp_path / "later", classes="kite", method="finetune")
     assert foreseg.load(later).classes[-2:] == NEW.split(",")
+
+
+def test_a_shared_copy_names_no_data_and_confirms_no_file(private, scenes, tmp_path):
+    text = (private / "model.json").read_text()
+    traces = {scenes.name, "start.safetensors", *re.findall("[0-9a-f]{32}", text)}
+    assert len(traces) > 5
+    assert all(trace in text for trace in traces)
+    copy = foreseg.export(private, share=tmp_path / "copy")
+    for file in "model.json", "README.md":
+        assert not [trace for trace in traces if trace in (copy / file).read_text()]
+
+
+def test_a_licence_in_the_card_is_never_lost(private, tmp_path):
+    copy = foreseg.export(private, share=tmp_path / "copy")
+    (copy / "README.md").write_text(text := (copy / "README.md").read_text() + "CC BY 4.0")
+    write_description(copy, ModelDescription.read(copy))
+    with pytest.raises(ForesegError, match=r"would delete README\.md"):
+        foreseg.export(private, share=copy, overwrite=True)
+    assert (copy / "README.md").read_text() == text
 
 
 def test_images_are_shared_when_asked_for_and_a_copy_replaces_only_a_model(private, tmp_path):
@@ -150,6 +170,10 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub, tmp_path):
     for path in "modle", "ada/streets", "./runs/model", "a/b/c", "../model", tmp_path / "x/y":
         with pytest.raises(ForesegError, match="is not a model folder: it does not exist"):
             foreseg.load(path)
+    (tmp_path / "runs/first").mkdir(parents=True)
+    for use in foreseg.load, lambda name: foreseg.import_model(name, "out"):
+        with pytest.raises(ForesegError, match=r"Did you mean runs/first\?"):
+            use("rnus/first")
     assert not hub
     assert foreseg.info("hf:ada/streets").method == "recall"
     with pytest.raises(ForesegError, match=r"rnus/model is no folder here.*no such model"):

@@ -11,10 +11,13 @@ from foreseg.data.findings import some
 from foreseg.data.readers.python import Pairs
 from foreseg.data.scenario import Names, split_names
 from foreseg.data.summary import CheckResult
-from foreseg.drawing.check_page import write_check_page
+from foreseg.drawing.check_page import check_page
+from foreseg.drawing.pages import page_path
+from foreseg.errors import ForesegError
 from foreseg.runtime.cache import Cache, digest
 from foreseg.runtime.console import log, show_table
 from foreseg.runtime.files import write_file
+from foreseg.runtime.outputs import Outputs
 
 SHEETS = Cache("sheets", max_bytes=100 * 2**20)
 
@@ -25,6 +28,7 @@ def check(
     out: str | os.PathLike[str] | None = None,
     json: str | os.PathLike[str] | None = None,
     classes: Names | None = None,
+    overwrite: bool = False,
 ) -> CheckResult:
     """Run the checks that training runs, print what was read, and draw a sheet of overlays.
 
@@ -33,6 +37,7 @@ def check(
         out: The sheet's HTML file, or a folder for check.html. By default it goes to the cache.
         json: A file to write the result to.
         classes: Names for data that has none: the class of binary masks, or the ids from 1 up.
+        overwrite: Replace files at `out` and `json` that foreseg did not write, or that changed.
 
     Returns:
         The layout, the counts of images and pixels, and what was assumed.
@@ -40,11 +45,17 @@ def check(
     Raises:
         ForesegError: With all of the data's problems, after the sheet and `json` are written.
     """
+    outputs = Outputs(data, overwrite=overwrite)
+    sheet = None if out is None else page_path(out, "check.html")
+    outputs.check(sheet, json)
     scan = scan_dataset(data, split_names(classes))
-    result = summary.summarise(scan, _sheet_path(scan.source, out))
-    write_check_page(scan, result)
+    page = sheet or SHEETS.folder / f"{digest(str(Path(scan.source).absolute()))[:12]}.html"
+    result = summary.summarise(scan, page)
+    if sheet:
+        outputs.write(sheet, check_page(scan, result))
+    is_drawn = bool(sheet) or _cache_sheet(page, check_page(scan, result))
     if json is not None:
-        write_file(Path(json), dumps(asdict(result), indent=2).encode() + b"\n")
+        outputs.write(json, dumps(asdict(result), indent=2).encode() + b"\n")
     if scan.checked:
         title = f"{scan.source}: {summary.headline(result)}"
         show_table(summary.CLASS_COLUMNS, summary.class_rows(result), title)
@@ -52,15 +63,18 @@ def check(
             log.info(f"Listed but without pixels: {some(absent, 12)}.")
     for level, message in scan.findings.messages():
         log.log(level, message)
-    if scan.checked:
+    if scan.checked and is_drawn:
         log.info(f"Overlays: {result.sheet}")
     scan.findings.raise_problems(scan.source)
     log.info("No problems found.")
     return result
 
 
-def _sheet_path(source: str, out: str | os.PathLike[str] | None) -> Path:
-    if out is None:
-        SHEETS.trim()
-        return SHEETS.folder / f"{digest(str(Path(source).absolute()))[:12]}.html"
-    return Path(out) if Path(out).suffix.lower() in (".html", ".htm") else Path(out, "check.html")
+def _cache_sheet(path: Path, content: bytes) -> bool:
+    SHEETS.trim()
+    try:
+        write_file(path, content)
+    except ForesegError:
+        log.warning(f"The overlays cannot be written to the cache {path.parent}. Give --out.")
+        return False
+    return True

@@ -8,6 +8,7 @@ from foreseg.api.report import IMAGES
 from foreseg.data.scenes import CLASSES, SIDE, write_scenes
 from foreseg.runtime import distributed
 from foreseg.runtime.console import log
+from foreseg.runtime.outputs import Outputs
 from foreseg.studies.reports.page import ReportPage
 from foreseg.studies.reports.sources import read_study
 
@@ -58,9 +59,11 @@ def demo(out: str | Path = "demo", *, device: str | None = None, **settings: Any
     )
     old, new = CLASSES[1 : 1 + FIRST_CLASSES], CLASSES[1 + FIRST_CLASSES :]
 
+    page = distributed.on_rank_zero(lambda: Outputs().free(page))
+
     def write() -> None:
         report = ReportPage(read_study([study], scenes, with_images=True), None, IMAGES, device)
-        report.write(page, "demo.html", methods=METHODS, old=old, new=new)
+        Outputs().write(page, report.render("demo.html", methods=METHODS, old=old, new=new))
 
     distributed.on_rank_zero(write)
     log.info(f"Open {page} to see the scores and pictures.")

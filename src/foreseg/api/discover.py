@@ -1,6 +1,7 @@
 """`discover`: cluster what a model predicts as background, to find candidate classes."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from foreseg.data import as_rgb
@@ -11,7 +12,7 @@ from foreseg.data.inputs import find_input_images
 from foreseg.discovery.cluster_stats import ImageRegions, cluster_images
 from foreseg.discovery.features import CellFeatures, DecodedImage, cell_features
 from foreseg.discovery.folder import LISTING, MAPS, MAX_CLUSTERS, PAGE, Discovery, step_digest
-from foreseg.discovery.gallery import write_gallery
+from foreseg.discovery.gallery import gallery_page
 from foreseg.discovery.grouping import find_regions
 from foreseg.errors import ForesegError
 from foreseg.model.folder import Model, opened
@@ -20,6 +21,7 @@ from foreseg.runtime import distributed
 from foreseg.runtime.cache import digest
 from foreseg.runtime.console import log, track
 from foreseg.runtime.files import writing
+from foreseg.runtime.outputs import Outputs
 from foreseg.runtime.threads import map_ahead
 
 _UNREADABLE_SHOWN = 10
@@ -33,6 +35,7 @@ def discover(
     clusters: int = 100,
     seed: int = 0,
     device: str | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Cluster what a model predicts as background in unlabelled images.
 
@@ -47,6 +50,7 @@ def discover(
         clusters: The most clusters to find, from 1 to 255.
         seed: The same seed gives the same clusters.
         device: "cpu", "cuda" or "cuda:N". By default, a GPU if there is one.
+        overwrite: Also replace files that foreseg did not write, or that have changed since.
 
     Returns:
         The folder `out`.
@@ -59,16 +63,21 @@ def discover(
     if not 0 <= seed < 2**63:
         raise ForesegError(f"seed is a number from 0 to 2**63 - 1, not {seed}.")
     loaded = opened(model, device)
-    distributed.on_rank_zero(lambda: _discover(loaded, Path(images), Path(out), clusters, seed))
+    outputs = Outputs(loaded.folder, images, overwrite=overwrite)
+    work = partial(_discover, loaded, Path(images), Path(out), clusters, seed, outputs)
+    with loaded.hardware.in_use():
+        distributed.on_rank_zero(work)
     return Path(out)
 
 
-def _discover(model: Model, images: Path, out: Path, most: int, seed: int) -> None:
+def _discover(
+    model: Model, images: Path, out: Path, most: int, seed: int, outputs: Outputs
+) -> None:
     root = images if images.is_dir() else images.parent
     names = [path.relative_to(root).as_posix() for path in find_input_images(images)]
     names.sort(key=lambda name: digest(seed, name))  # a seeded shuffle
     network, findings = model.predictor.frozen.network, Findings()
-    _make_folder(out, model)
+    _make_folder(out, model, outputs)
 
     def read(name: str) -> DecodedImage | None:
         with findings.collecting():
@@ -102,19 +111,20 @@ def _discover(model: Model, images: Path, out: Path, most: int, seed: int) -> No
         unreadable=findings.problems,
         clusters=clusters,
     )
-    discovery.write(out, maps)
-    write_gallery(out, discovery, maps)
+    discovery.write(out, maps, outputs)
+    outputs.write(out / PAGE, gallery_page(out, discovery, maps))
     log.info(
         f"Found {counted(len(clusters), 'cluster')} in {counted(len(maps), 'image')}. "
         f"Open {out / PAGE} to see them, and how to make a class of some."
     )
 
 
-def _make_folder(out: Path, model: Model) -> None:
+def _make_folder(out: Path, model: Model, outputs: Outputs) -> None:
     """Create `out` before the slow part. It must be new, empty or an earlier discovery."""
     check_apart(model.folder, out)
     if out.exists() and not (out / MAPS).is_file() and (out.is_file() or any(out.glob("[!.]*"))):
         raise ForesegError(f"{out} exists, and `discover` did not write it. Choose another --out.")
+    outputs.check(out / MAPS, out / LISTING, out / PAGE)
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
 

@@ -9,8 +9,8 @@ from foreseg.model import sharing
 from foreseg.model.folder import Model, opened
 from foreseg.model.scoring import with_scores
 from foreseg.runtime.console import log
-from foreseg.runtime.files import write_file
 from foreseg.runtime.hardware import Hardware
+from foreseg.runtime.outputs import Outputs
 
 
 def export(
@@ -33,7 +33,7 @@ def export(
         share: The folder to write: a copy of the model without local paths or stored images.
         with_memory: Keep the stored exemplar images in the copy.
         data: Evaluate on its `val` split, for the copy's model card.
-        overwrite: Replace a model at `share`.
+        overwrite: Replace a model at `share`, and a file at `onnx` that is not foreseg's own.
         device: Where to evaluate: "cpu", "cuda" or "cuda:N". A loaded model keeps its own.
 
     Returns:
@@ -43,19 +43,18 @@ def export(
         raise ForesegError("Say what to write: --onnx FILE, --share DIR, or both.")
     if confidence and not onnx:
         raise ForesegError("--confidence is an output of the ONNX file. Give --onnx FILE too.")
-    if (with_memory or overwrite or data is not None) and not share:
-        raise ForesegError("--with-memory, --data and --overwrite go with --share DIR.")
-    if onnx and (file := Path(onnx)).exists() and not (file.is_file() and file.suffix == ".onnx"):
-        raise ForesegError(f"{onnx} exists and is no .onnx file. Choose another --onnx.")
+    if (with_memory or data is not None) and not share:
+        raise ForesegError("--with-memory and --data go with --share DIR.")
     loaded = opened(model, device)
+    Outputs(loaded.folder, data, overwrite=overwrite).check(onnx)
     if share:
         sharing.check_target(loaded, Path(share), overwrite)
     graph = _checked_graph(loaded, confidence) if onnx else b""
     if share:  # first, because the file may go into it
-        description = loaded.description if data is None else with_scores(loaded, data)
-        sharing.write_copy(loaded, description, Path(share), with_memory)
+        scores = None if data is None else with_scores(loaded, data).scores
+        sharing.write_copy(loaded, scores, Path(share), with_memory)
     if onnx:
-        write_file(Path(onnx), graph, durable=True)
+        Outputs(loaded.folder, data, share, overwrite=overwrite).write(onnx, graph, durable=True)
         log.info(f"Wrote {onnx}.")
     return Path(result)
 
@@ -64,7 +63,9 @@ def _checked_graph(model: Model, confidence: bool) -> bytes:
     try:
         from foreseg.model.to_onnx import graph, parity
     except ImportError as error:
-        raise ForesegError(f"ONNX needs {error.name}: pip install 'foreseg[onnx]'") from error
+        raise ForesegError(
+            f"ONNX needs {error.name}: pip install onnx onnx-ir onnxruntime 'onnxscript>=0.7.1'"
+        ) from error
     predictor = Predictor(model.read_network(), Hardware.choose("cpu", "fp32"))
     built = graph.build(predictor.frozen.network, model.classes, confidence=confidence)
     gap = parity.check(built, predictor)

@@ -10,7 +10,7 @@ from foreseg.model.description import ModelDescription
 from foreseg.model.hub import ModelSource
 from foreseg.model.image_list import ImageList, read_image_list
 from foreseg.runtime.console import log, show_table
-from foreseg.runtime.files import write_file
+from foreseg.runtime.outputs import Outputs
 
 if TYPE_CHECKING:
     from foreseg.data import Data
@@ -31,6 +31,7 @@ def info(
     images: bool = False,
     json: str | Path | None = None,
     device: str | None = None,
+    overwrite: bool = False,
 ) -> ModelInfo:
     """Print a model's classes, training steps and scores. Without `data`, it needs no PyTorch.
 
@@ -40,26 +41,28 @@ def info(
         images: Also list the images that went into each step, but for forgotten ones.
         json: Also write the description to this file.
         device: Where to evaluate: "cpu", "cuda" or "cuda:N". A loaded model keeps its own.
+        overwrite: Replace a file at `json` that foreseg did not write, or that has changed.
 
     Returns:
         The content of `model.json`, with the new scores if `data` is given, and any `images`.
     """
+    source = ModelSource.find(model) if isinstance(model, str | Path) else model.source
+    outputs = Outputs(source.folder, data, overwrite=overwrite)
+    outputs.check(json)
     if data is not None:
         from foreseg.model.folder import opened
         from foreseg.model.scoring import with_scores
 
-        loaded = opened(model, device)
-        source, description = loaded.source, with_scores(loaded, data)
+        description = with_scores(opened(model, device), data)
     elif isinstance(model, str | Path):
-        source = ModelSource.find(model)
         description = ModelDescription.read(source.folder)
     else:
-        source, description = model.source, model.description
+        description = model.description
     listed = read_image_list(source, description) if images else None
     result = ModelInfo(**dict(description), images=listed)
     if json is not None:
         content = result.model_dump_json(indent=2, exclude=None if images else {"images"})
-        write_file(Path(json), content.encode())
+        outputs.write(json, f"{content}\n".encode())
     show_table(*card.class_table(description), card.summary(description))
     show_table(*card.lineage_table(description), card.score_line(description))
     if listed:

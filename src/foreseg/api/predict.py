@@ -64,7 +64,7 @@ def predict(
         tile: For a mosaic or panorama, the size of one scene in it: 512, or "480x360" (width by
             height). By default an image is one scene, as in training.
         scale: Upsample the network's input by this factor.
-        overwrite: Also replace masks that `predict` did not write.
+        overwrite: Also replace files that foreseg did not write, or that have changed since.
         device: "cpu", "cuda" or "cuda:N". A loaded model keeps its own.
 
     Returns:

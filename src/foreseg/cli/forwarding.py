@@ -2,8 +2,12 @@
 
 import inspect
 import logging
+import re
+import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import redirect_stdout
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from typer import Context
@@ -12,6 +16,7 @@ import foreseg
 from foreseg.cli.options import QUIET
 from foreseg.errors import ForesegError
 from foreseg.runtime.console import log_level
+from foreseg.runtime.outputs import standard_stream
 
 Command = Callable[..., None]
 
@@ -36,6 +41,10 @@ def forwarded(**converters: Callable[[Any], object]) -> Callable[[Command], Comm
             given |= {name: converters[name](given[name]) for name in converters.keys() & given}
             if assignments := given.pop("assignments", None):
                 given |= _assigned_settings(assignments, given, parameters)
+            if r"\," in given.get("classes", ""):
+                given["classes"] = parse_list(given["classes"])
+            if any(map(_is_standard_output, given.values())):  # tables would spoil that file
+                context.with_resource(redirect_stdout(sys.stderr))
             getattr(foreseg, declaration.__name__)(**given)
 
         declared = inspect.signature(declaration).parameters.values()
@@ -49,6 +58,11 @@ def forwarded(**converters: Callable[[Any], object]) -> Callable[[Command], Comm
 def apply_quiet(context: Context, quiet: bool) -> None:
     if quiet:
         context.with_resource(log_level(logging.WARNING))
+
+
+def parse_list(names: str) -> list[str]:
+    """Names with commas between them. A comma within a name has a backslash before it."""
+    return [name.replace(r"\,", ",") for name in re.split(r"(?<!\\),", names)]
 
 
 def parse_values(assignments: list[str]) -> dict[str, Any]:
@@ -77,6 +91,10 @@ def parse_groups(pairs: list[str]) -> dict[str, list[str]]:
             raise ForesegError(f"Write {pair!r} as two parts with = between them.")
         groups.setdefault(left, []).append(right)
     return groups
+
+
+def _is_standard_output(value: object) -> bool:
+    return isinstance(value, Path) and standard_stream(value) is sys.__stdout__
 
 
 def _assigned_settings(

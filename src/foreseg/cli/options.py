@@ -21,11 +21,19 @@ UNLABELLED = Annotated[Path, Argument(help="A folder of images. They need no lab
 
 OUT_MODEL = Annotated[Path, Option(help="The model folder to write.")]
 OUT_FOLDER = Annotated[Path, Option(help="The folder to write to.")]
-OVERWRITE = Annotated[bool, Option("--overwrite", help="Replace a model or unfinished run at OUT.")]
+OVERWRITE = Annotated[
+    bool,
+    Option(
+        "--overwrite", help="Replace what is at the outputs: a model, a run, or a file of yours."
+    ),
+]
 JSON = Annotated[Path | None, Option(help="Also write the results to this JSON file.")]
 DEVICE = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 QUIET = Annotated[bool, Option("--quiet", help="Show only results, warnings and errors.")]
-CLASSES = Annotated[str | None, Option(help="The classes to learn, such as cat,dog. Default: all.")]
+CLASSES = Annotated[
+    str | None,
+    Option(help=r"The classes to learn, such as cat,dog or 'tv\, monitor'. Default: all."),
+]
 CLASS_NAMES = Annotated[str | None, Option(help="Class names, for data that does not give any.")]
 EVAL_DATA = Annotated[Path | None, Option(help="Evaluate the model on this data's val split.")]
 SCALE = Annotated[float, Option(help="Upsample the network's input by this factor.")]

@@ -89,5 +89,6 @@ def report(
     ] = None,
     images: Annotated[int, Option(help="Run each model on this many images; 0 for none.")] = 60,
     device: options.DEVICE = None,
+    overwrite: options.OVERWRITE = False,
 ) -> None:
     """Write one HTML page about a study or a model, and its tables as CSV, Markdown and LaTeX."""

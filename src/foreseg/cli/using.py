@@ -26,9 +26,7 @@ def predict(
     ] = False,
     tile: options.TILE = None,
     scale: options.SCALE = 1.0,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Also replace masks that predict did not write.")
-    ] = False,
+    overwrite: options.OVERWRITE = False,
     device: options.DEVICE = None,
 ) -> None:
     """Write each image's class ids as a PNG of the same size."""
@@ -49,7 +47,7 @@ def export(
         bool, Option("--with-memory", help="Keep the stored exemplar images in the copy.")
     ] = False,
     data: options.EVAL_DATA = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model at --share.")] = False,
+    overwrite: options.OVERWRITE = False,
     device: options.DEVICE = None,
 ) -> None:
     """Write a model as one ONNX file, checked against PyTorch, or as a folder to share."""
@@ -65,6 +63,7 @@ def info(
     ] = False,
     json: options.JSON = None,
     device: options.DEVICE = None,
+    overwrite: options.OVERWRITE = False,
 ) -> None:
     """Show a model's classes, training steps and scores."""
 
@@ -126,12 +125,13 @@ def discover(
     ] = 100,
     seed: Annotated[int, Option(help="The random seed. Another gives other clusters.")] = 0,
     device: options.DEVICE = None,
+    overwrite: options.OVERWRITE = False,
 ) -> None:
     """Cluster what a model calls background, to find candidates for new classes."""
 
 
 @app.command()
-@forwarded(classes=lambda names: names.split(",") if names else None)
+@forwarded()
 def check(
     data: options.DATA,
     out: Annotated[
@@ -139,6 +139,7 @@ def check(
     ] = None,
     json: options.JSON = None,
     classes: options.CLASS_NAMES = None,
+    overwrite: options.OVERWRITE = False,
 ) -> None:
     """Show how a data set is read: its layout, its classes, every problem, and overlays."""
 

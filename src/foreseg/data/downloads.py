@@ -18,14 +18,12 @@ from filelock import FileLock, Timeout
 
 from foreseg.data.mask_files import encode_mask
 from foreseg.errors import ForesegError
-from foreseg.runtime.cache import Cache, digest
 from foreseg.runtime.console import log, track
 from foreseg.runtime.files import writing
 
 _MAX_BYTES = 8 * 2**30  # four times the largest archive, packed or not
 _MEGABYTE = 10**6
 _TIMEOUT_SECONDS = 60
-_LOCKS = Cache("locks", max_bytes=0)
 
 
 @dataclass(frozen=True)
@@ -97,15 +95,15 @@ def install(source: Download, folder: Path) -> None:
 @contextmanager
 def _workspace(folder: Path) -> Iterator[Path]:
     """A hidden temporary folder, under a lock. One left by a killed download is removed first."""
-    work = folder / ".foreseg-download"
-    with writing(folder), ExitStack() as stack:
+    hidden = folder / ".foreseg-download"
+    with writing(folder), ExitStack() as after_unlocking, ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(_LOCKS.folder / digest(str(folder.resolve())), timeout=0))
+            stack.enter_context(FileLock(hidden / "lock", timeout=0))
         except Timeout as error:
             raise ForesegError(f"Another download into {folder} is running.") from error
-        shutil.rmtree(work, ignore_errors=True)
-        work.mkdir(parents=True)
-        stack.callback(shutil.rmtree, work, ignore_errors=True)
+        after_unlocking.callback(shutil.rmtree, hidden, ignore_errors=True)
+        shutil.rmtree(work := hidden / "work", ignore_errors=True)
+        work.mkdir()
         yield work
 
 
@@ -154,8 +152,14 @@ def _check_bytes(count: int, where: object) -> None:
 
 
 def _untar(file: Path, work: Path) -> None:
+    """Unpack plain files only. `extractall` has no filter for that before Python 3.11.4."""
     with tarfile.open(file) as archive:
-        archive.extractall(work, track(archive.getmembers(), "Unpacking"), filter="data")
+        for member in track(archive.getmembers(), "Unpacking"):
+            if not (target := (work / member.name).resolve()).is_relative_to(work.resolve()):
+                raise tarfile.TarError(f"{member.name} lies outside it")
+            if member.isfile() and (content := archive.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(content.read())
 
 
 def _unzip(file: Path, work: Path) -> None:

@@ -18,12 +18,12 @@ from foreseg.errors import ForesegError, validation_faults
 from foreseg.losses.upsampling import best_class, upsampled_labels
 from foreseg.model.description import StepRecord
 from foreseg.runtime.cache import digest
-from foreseg.runtime.files import write_file
+from foreseg.runtime.outputs import Outputs
 from foreseg.runtime.tensor_files import (
     checksum,
     load_tensors,
     pack_json,
-    save_tensors,
+    tensor_file,
     unpack_json,
 )
 
@@ -81,7 +81,7 @@ class Discovery(BaseModel):
             return cls.model_validate(json.loads(read_text(path)))
         except ValidationError as error:
             raise ForesegError(f"{path} is damaged: {validation_faults(error)} {RERUN}") from error
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ForesegError(f"{path} is not valid JSON: {error}. {RERUN}") from error
 
     def read_maps(self, folder: Path) -> list[ClusterMap]:
@@ -95,15 +95,15 @@ class Discovery(BaseModel):
             for (name, content), cells, shape in zip(images, grids, shapes, strict=True)
         ]
 
-    def write(self, folder: Path, maps: Sequence[ClusterMap]) -> None:
+    def write(self, folder: Path, maps: Sequence[ClusterMap], outputs: Outputs) -> None:
         tensors = {
             "images": pack_json([(found.name, found.digest) for found in maps]),
             "shapes": torch.tensor([found.cells.shape for found in maps]),
             "cells": torch.from_numpy(np.concatenate([found.cells.ravel() for found in maps])),
         }
-        save_tensors(folder / MAPS, tensors)
+        outputs.write(folder / MAPS, tensor_file(tensors), durable=True)
         values = self.model_dump() | {"maps_checksum": checksum(tensors)}
-        write_file(folder / LISTING, json.dumps(values, indent=2).encode(), durable=True)
+        outputs.write(folder / LISTING, json.dumps(values, indent=2).encode(), durable=True)
 
 
 def step_digest(step: StepRecord) -> str:

@@ -11,8 +11,8 @@ from scipy import ndimage
 
 from foreseg.data import RgbImage, read_image
 from foreseg.data.resizing import resize_image, within
-from foreseg.discovery.folder import PAGE, ClusterMap, Discovery, as_mask
-from foreseg.drawing.pages import write_page
+from foreseg.discovery.folder import ClusterMap, Discovery, as_mask
+from foreseg.drawing.pages import render_page
 from foreseg.errors import ForesegError
 from foreseg.runtime.console import track
 from foreseg.runtime.threads import map_ahead
@@ -21,7 +21,7 @@ THUMBNAIL = 144
 _OUTLINE = (255, 214, 10)
 
 
-def write_gallery(folder: Path, discovery: Discovery, maps: Sequence[ClusterMap]) -> None:
+def gallery_page(folder: Path, discovery: Discovery, maps: Sequence[ClusterMap]) -> bytes:
     shown = defaultdict(list)
     for cluster in discovery.clusters:
         for name in cluster.examples:
@@ -36,15 +36,24 @@ def write_gallery(folder: Path, discovery: Discovery, maps: Sequence[ClusterMap]
 
     drawn = map_ahead(thumbnails_of, (image for image in maps if image.name in shown))
     thumbnails = {key: t for some in track(drawn, "Drawing", len(shown)) for key, t in some.items()}
-    command = shlex.join(["foreseg", "add", discovery.model, str(folder)])
-    write_page(
-        folder / PAGE,
+    model = _as_typed(discovery.model, "MODEL")
+    command = shlex.join(["foreseg", "add", model, _as_typed(str(folder), "THIS_FOLDER")])
+    return render_page(
         "discover.html",
         discovery=discovery,
         name=Path(discovery.images).name,
         images=len(maps),
         thumbnails=thumbnails,
         command=command,
+    )
+
+
+def _as_typed(path: str, placeholder: str) -> str:
+    """`path` from the working folder, or `placeholder` if the page would show an absolute one."""
+    if not Path(path).is_absolute():
+        return path
+    return (
+        str(Path(path).relative_to(Path.cwd())) if Path.cwd() in Path(path).parents else placeholder
     )
 
 

@@ -1,7 +1,6 @@
 """The HTML page that `check` writes: a data set's problems, its classes and sample overlays."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from foreseg.data.resizing import downscaled
 from foreseg.data.sample import RgbImage
 from foreseg.data.summary import CheckResult, absent_classes, class_rows, headline
 from foreseg.drawing.overlays import overlay
-from foreseg.drawing.pages import write_page
+from foreseg.drawing.pages import render_page
 from foreseg.runtime.threads import map_ahead
 
 _OVERLAYS = 24
@@ -20,10 +19,9 @@ _OVERLAYS_PER_NOTE = 12
 _OVERLAY_SIDE = 560
 
 
-def write_check_page(scan: DatasetScan, result: CheckResult) -> None:
+def check_page(scan: DatasetScan, result: CheckResult) -> bytes:
     colours = ["#" + colour.tobytes().hex() for colour in palette(len(scan.classes))]
-    write_page(
-        Path(result.sheet),
+    return render_page(
         "check.html",
         scan=scan,
         headline=headline(result) if scan.checked else "",

@@ -1,6 +1,7 @@
 """Self-contained HTML pages, with their images embedded as data URIs."""
 
 import base64
+import os
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,6 +10,8 @@ from PIL import Image
 from foreseg.data.mask_files import encode
 from foreseg.data.sample import RgbImage
 from foreseg.runtime.files import write_file
+from foreseg.runtime.outputs import is_stream
+from foreseg.runtime.paths import without_folders
 
 
 def _jpeg_uri(picture: RgbImage, longest_side: int = 640) -> str:
@@ -28,9 +31,16 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_templates.filters["without_folders"] = without_folders
 _templates.filters["picture"] = _jpeg_uri
 _templates.filters["tile"] = lambda picture: _data_uri(Image.fromarray(picture), "webp", quality=80)
 _templates.filters["exact_picture"] = lambda picture: _data_uri(Image.fromarray(picture), "png")
+
+
+def page_path(out: str | os.PathLike[str], name: str) -> Path:
+    """`out` if it is an HTML file, a pipe or a terminal, and otherwise `name` in that folder."""
+    path = Path(out)
+    return path if path.suffix.lower() in (".html", ".htm") or is_stream(path) else path / name
 
 
 def write_page(path: Path, template_name: str, /, **values: object) -> None:
@@ -41,7 +51,7 @@ def render_page(template_name: str, /, **values: object) -> bytes:
     """Fill a template that extends `base.html`.
 
     Three filters embed a `RgbImage`: `picture` as a downscaled JPEG, `tile` as a compact WebP for
-    thumbnails, and `exact_picture` as a lossless PNG.
+    thumbnails, and `exact_picture` as a lossless PNG. `without_folders` hides local paths.
     """
     page = _templates.get_template(template_name).render(values)
     return page.encode(errors="backslashreplace")  # a file name need not be Unicode

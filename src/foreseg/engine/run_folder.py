@@ -4,12 +4,15 @@ Training into OUT works in `OUT.unfinished`, which holds a lock, the recipe of t
 checkpoint. The model is written there too, and becomes OUT in one rename.
 """
 
+import hashlib
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +20,15 @@ from filelock import FileLock, Timeout
 
 from foreseg.errors import ForesegError, OutputConflictError
 from foreseg.runtime import distributed
-from foreseg.runtime.files import write_file, writing
+from foreseg.runtime.console import log
+from foreseg.runtime.files import DRAFTS, write_file, writing
 from foreseg.settings import RETIRED
 
 CURVES = "curves"
 Recipe = Mapping[str, Any]
 """Everything that determines a run's result, as plain JSON values."""
+WEIGHTS_DIGEST = "weights_digest"
+_RECIPE, _LOCK = "recipe.json", ".lock"
 
 
 @dataclass
@@ -49,10 +55,20 @@ class RunFolder:
             shutil.rmtree(draft, ignore_errors=True)
             write(draft)
             copy_curves(self.path, draft)
+            shutil.rmtree(replaced, ignore_errors=True)
+            if out.is_dir() and (os.path.ismount(out) or out.samefile(".")):  # it must stay
+                _move_files(out, replaced)
+                _move_files(draft, out)
+                return
             if out.exists():
-                shutil.rmtree(replaced, ignore_errors=True)
                 out.rename(replaced)
             draft.rename(out)
+
+
+def _move_files(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for path in list(source.iterdir()):
+        shutil.move(path, target)
 
 
 def copy_curves(source: Path, target: Path) -> None:
@@ -83,7 +99,7 @@ def claimed(path: Path) -> Iterator[bool]:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out of `folder`."""
-    with claimed(folder / ".lock") as is_mine:
+    with claimed(folder / _LOCK) as is_mine:
         if not is_mine:
             raise ForesegError(
                 f"Another run is working in {folder}. Wait for it, or choose another --out."
@@ -92,11 +108,17 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def running(out: Path, recipe: Recipe, *, overwrite: bool) -> Iterator[RunFolder]:
-    """Begin or continue the run that makes `out`. Its folder stays only if it can be resumed."""
+def running(
+    out: Path, recipe: Recipe, *, overwrite: bool, defaults: Recipe | None = None
+) -> Iterator[RunFolder]:
+    """Begin or continue the run that makes `out`. Its folder stays only if it can be resumed.
+
+    `defaults` are as in `differences`.
+    """
     run = RunFolder(unfinished(out))
+    distributed.on_rank_zero(lambda: _check_is_run(run.path))
     with ExitStack() as after_unlocking, locked(run.path):
-        distributed.on_rank_zero(lambda: _record(run.path, recipe, overwrite))
+        distributed.on_rank_zero(lambda: _record(run.path, recipe, overwrite, defaults))
         needed = True
         try:
             yield run
@@ -110,36 +132,77 @@ def running(out: Path, recipe: Recipe, *, overwrite: bool) -> Iterator[RunFolder
 
 
 def discard(folder: Path) -> None:
-    """Delete a run's folder. The recipe goes last, since it marks the folder as a run."""
-    for path in sorted(folder.iterdir(), key=lambda path: path.name == "recipe.json"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    folder.rmdir()
+    """Delete what a run wrote, and its folder if that was all. The recipe, its mark, goes last."""
+    for pattern in "model", "replaced", CURVES, "checkpoint-*", ".*.draft", _LOCK, _RECIPE:
+        for path in folder.glob(pattern):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with suppress(OSError):
+        folder.rmdir()
 
 
-def differences(before: Recipe, now: Recipe) -> str:
-    """The entries that differ, in words. Empty if none does."""
-    retired = RETIRED & (before.keys() ^ now.keys())
-    changed = [n for n in {**before, **now} if n not in retired and before.get(n) != now.get(n)]
-    return "; ".join(f"{name} was {before.get(name)!r}, now {now.get(name)!r}" for name in changed)
+def differences(before: Recipe, now: Recipe, defaults: Recipe | None = None) -> str:
+    """The entries that differ, in words. Empty if none does.
+
+    A setting that one recipe lacks is newer than it, and counts as having its value in `defaults`.
+    """
+    one_sided = before.keys() ^ now.keys()
+    implied = {"revision": 1, **(defaults or {})}
+    unknown = one_sided & {*RETIRED, WEIGHTS_DIGEST}
+    pairs = {
+        name: (before.get(name, implied.get(name)), now.get(name, implied.get(name)))
+        for name in {**before, **now}
+        if name not in unknown
+    }
+    return "; ".join(f"{name} was {a!r}, now {b!r}" for name, (a, b) in pairs.items() if a != b)
 
 
-def _record(folder: Path, recipe: Recipe, overwrite: bool) -> None:
-    path = folder / "recipe.json"
-    if path.exists():
-        try:
-            changes = differences(json.loads(path.read_bytes()), recipe)
-        except ValueError:
-            changes = f"{path.name} is damaged"
-        if changes and not overwrite:
+def weights_entry(weights: str) -> Recipe:
+    """The recipe's entry for the content of a `--weights` file. Empty if `weights` is no file."""
+    if weights in ("pretrained", "random") or not (path := Path(weights)).is_file():
+        return {}
+    status = path.stat()
+    return {WEIGHTS_DIGEST: _file_digest(path.resolve(), status.st_size, status.st_ctime_ns)}
+
+
+@cache
+def _file_digest(path: Path, *_version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _recorded(folder: Path) -> Recipe | None:
+    """The recipe of the run in `folder`, or `None` if it has none that foreseg wrote."""
+    with suppress(OSError, ValueError, RecursionError):
+        recipe = json.loads((folder / _RECIPE).read_bytes())
+        if isinstance(recipe, dict) and ("copy of" in recipe or {"method", "classes"} <= {*recipe}):
+            return recipe
+    return None
+
+
+def _check_is_run(folder: Path) -> None:
+    is_empty = all(path.name == _LOCK or path.match(DRAFTS) for path in folder.glob("*"))
+    if folder.is_file() or not (is_empty or _recorded(folder)):
+        raise ForesegError(
+            f"{folder} is in the way, and has no readable {_RECIPE} of a run. "
+            "Choose another --out, or move it."
+        )
+
+
+def _record(folder: Path, recipe: Recipe, overwrite: bool, defaults: Recipe | None) -> None:
+    """Write the recipe. A different run is dropped, if it has saved nothing or on `overwrite`."""
+    before, checkpoints = _recorded(folder) or recipe, list(folder.glob("checkpoint-*"))
+    is_older = "revision" in recipe.keys() - before.keys()  # as a run of version 0.1.0 may be
+    implied = {**(defaults or {}), **({"revision": recipe["revision"]} if is_older else {})}
+    if changes := differences(before, recipe, implied):
+        if checkpoints and not overwrite:
             raise OutputConflictError(
                 folder,
                 f"{folder} holds an unfinished run that differs from this one: {changes}.",
                 "Give the earlier command to continue it, or --overwrite to start again.",
             )
-        for stale in [*folder.glob(".*.draft"), *(folder.glob("checkpoint-*") if changes else [])]:
-            stale.unlink()
-        if changes:
-            shutil.rmtree(folder / CURVES, ignore_errors=True)
-    elif any(folder.glob("[!.]*")):
-        raise ForesegError(f"{folder} is in the way, and is not a run. Choose another --out.")
-    write_file(path, json.dumps(recipe, indent=2).encode(), durable=True)
+        for checkpoint in checkpoints:
+            checkpoint.unlink()
+        shutil.rmtree(folder / CURVES, ignore_errors=True)
+    elif is_older and checkpoints:
+        log.warning(f"{folder} began under an older revision of its method, and continues.")
+    write_file(folder / _RECIPE, json.dumps(recipe, indent=2).encode(), durable=True)

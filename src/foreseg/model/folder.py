@@ -14,21 +14,25 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from foreseg import __version__
 from foreseg.configuration import resolve
 from foreseg.data import Mask
+from foreseg.data.findings import some
 from foreseg.data.inputs import Images, is_batch, is_one, rgb_of, unpack
 from foreseg.engine.inference import Prediction, Predictor
 from foreseg.engine.tiling import InferenceScale
 from foreseg.errors import ForesegError, first_line
 from foreseg.methods.registry import METHODS
 from foreseg.model.card import CARD, card
+from foreseg.model.contents import has_edited_card
 from foreseg.model.description import FORMAT_VERSION, ModelDescription
 from foreseg.model.hub import DESCRIPTION, ModelSource
 from foreseg.model.image_list import ImageList, read_image_list, write_image_list
 from foreseg.networks.base import Network
+from foreseg.runtime.cache import digest
 from foreseg.runtime.files import write_file
 from foreseg.runtime.hardware import Hardware
-from foreseg.runtime.tensor_files import load_tensors, save_tensors
+from foreseg.runtime.tensor_files import checksum, load_tensors, save_tensors
 from foreseg.settings import Scope
 
 BACKBONE = "backbone.safetensors"
@@ -67,12 +71,21 @@ class Model:
                 saved["weights"] = "random"
         try:
             if method := METHODS.get(self.description.method):
+                if not issubclass(method.schema, schema):
+                    raise ForesegError(
+                        f"the method {method.name} has no {self.description.network} network."
+                    )
                 self.settings = resolve(method.schema, {}, saved)
             else:  # a user's own method, whose code is not needed to predict
                 self.settings = resolve(schema, saved, {})
         except ForesegError as error:
             raise ForesegError(f"{self.folder / DESCRIPTION} is damaged: {error}") from error
         self.hardware = Hardware.choose(device, self.settings.precision)
+
+    def __repr__(self) -> str:
+        classes = f"{len(self.classes)} classes ({some(self.classes, 6)})"
+        method, device = self.description.method, self.hardware.device
+        return f"<Model {self.source.name!r}: {classes}, {method}, on {device}>"
 
     @property
     def classes(self) -> list[str]:
@@ -146,11 +159,18 @@ class Model:
 
         From format version 2, the "backbone" is a part too. "weights" includes it.
         """
-        path = self.source.file(f"{part}.safetensors")
-        tensors = load_tensors(path, "Restore the model folder from a copy.")
+        name, remedy = f"{part}.safetensors", "Restore the model folder from a copy."
+        tensors = load_tensors(self.source.file(name), remedy, self.description.files.get(name))
         if part == "weights" and self.description.format_version > 1:
             return self.read("backbone") | tensors
         return tensors
+
+    def verify(self) -> None:
+        """Raise `ForesegError` if a part is missing, damaged or another model's."""
+        self.read_network()
+        self.read("state")
+        if self.description.stored_images:
+            self.read("memory")
 
     def read_image_list(self) -> ImageList:
         return read_image_list(self.source, self.description)
@@ -198,8 +218,9 @@ def write_model(
     """Write a folder of the current format. A backbone that equals `parent`'s shares its file."""
     backbone = {k: v for k, v in parts["weights"].items() if k.startswith("backbone.")}
     head = {k: v for k, v in parts["weights"].items() if k not in backbone}
-    for part, tensors in (parts | {"weights": head}).items():
-        save_tensors(folder / f"{part}.safetensors", tensors)
+    saved = {f"{part}.safetensors": t for part, t in (parts | {"weights": head}).items()}
+    for name, tensors in saved.items():
+        save_tensors(folder / name, tensors)
     if parent and _has_backbone(parent, backbone):
         link_or_copy(parent.source.file(BACKBONE), folder / BACKBONE)
     else:
@@ -207,7 +228,12 @@ def write_model(
     if images is not None:
         write_image_list(folder, images)
     stored = sum(name.endswith(".image") for name in parts.get("memory", ()))
-    update = {"format_version": FORMAT_VERSION, "stored_images": stored}
+    update = {
+        "format_version": FORMAT_VERSION,
+        "foreseg_version": __version__,
+        "files": {name: checksum(t) for name, t in (saved | {BACKBONE: backbone}).items()},
+        "stored_images": stored,
+    }
     write_description(folder, description.model_copy(update=update))
 
 
@@ -231,5 +257,11 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def write_description(folder: Path, description: ModelDescription) -> None:
-    write_file(folder / CARD, card(description).encode(), durable=True)
+    """Write `model.json`, and the card unless someone has edited it."""
+    before = ModelDescription.read(folder) if (folder / DESCRIPTION).exists() else description
+    if not has_edited_card(folder, before):
+        text = card(description).encode()
+        files = description.files | {CARD: digest(text)}
+        description = description.model_copy(update={"files": files})
+        write_file(folder / CARD, text, durable=True)
     write_file(folder / DESCRIPTION, description.model_dump_json(indent=2).encode(), durable=True)

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ from foreseg.errors import ForesegError, first_line
 
 DESCRIPTION = "model.json"
 
-HUB_NAME = re.compile(r"(hf:/*)?((\w[\w.-]*)/\w[\w.-]*)(?:@(.+))?", re.ASCII)
+_HUB_NAME = re.compile(r"(hf:/*)?((\w[\w.-]*)/\w[\w.-]*)(?:@(.+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,16 @@ class ModelSource:
 
     @classmethod
     def find(cls, model: str | Path) -> Self:
-        """`owner/name` is a Hub name unless a path `owner` exists. `hf:owner/name` always is."""
-        match = HUB_NAME.fullmatch(model.as_posix() if isinstance(model, Path) else model)
-        if not match or (not match[1] and Path(match[3]).exists()):
+        if not (match := hub_name(model.as_posix() if isinstance(model, Path) else model)):
             return cls(str(model), Path(model))
         failure = f"{model} is no folder here, and cannot be fetched from the Hugging Face Hub"
-        folder = fetch(match[2], match[4], DESCRIPTION, failure)
+        folder = fetch(*match, DESCRIPTION, failure)
         if not (folder / DESCRIPTION).is_file():
             raise ForesegError(
                 f"{model} on the Hugging Face Hub has no {DESCRIPTION}, so it is not a foreseg "
                 "model. `foreseg import` takes models that were trained elsewhere."
             )
-        return cls(str(model), folder, match[2])
+        return cls(str(model), folder, match[0])
 
     def file(self, name: str) -> Path:
         """The path of one of the model's files, which is downloaded first if need be."""
@@ -50,6 +49,28 @@ class ModelSource:
         with suppress(ForesegError):
             return self.file(name).exists()
         return False
+
+
+def hub_name(text: str) -> tuple[str, str | None] | None:
+    """The repository and revision that `text` names, or `None` if it is a local path.
+
+    `hf:owner/name` is always on the Hub. `owner/name` is not if a path `owner` exists, and is
+    refused if it looks like a slip for a path that does.
+    """
+    if not (match := _HUB_NAME.fullmatch(text)):
+        return None
+    prefix, repository, owner, revision = match.groups()
+    if not prefix and Path(owner).exists():
+        return None
+    if not (prefix or revision):
+        name = Path(repository).name
+        holders = [path.parent.name for path in Path().glob(f"*/{name}")]
+        for meant in get_close_matches(owner, holders, n=1):
+            raise ForesegError(
+                f"{text} does not exist. Did you mean {meant}/{name}? For a model on the Hugging "
+                f"Face Hub, write hf:{text}."
+            )
+    return repository, revision
 
 
 def fetch(repository: str, revision: str | None, name: str, failure: str) -> Path:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from foreseg.data import RgbImage, as_rgb, class_key, find_images
 from foreseg.data.disk import read_bytes
@@ -26,10 +25,8 @@ from foreseg.errors import ForesegError
 from foreseg.model.folder import Model
 from foreseg.runtime import distributed
 from foreseg.runtime.console import log, track
-from foreseg.runtime.files import write_file
+from foreseg.runtime.outputs import Outputs
 
-SIGNATURE = "Software", "foreseg predict"
-"""A PNG text chunk that marks a mask as a prediction, which a later run may replace."""
 LONGEST_OVERLAY = 60_000
 """A JPEG's sides end at 65,500 pixels, and the legend needs some."""
 
@@ -47,8 +44,8 @@ def write_predictions(
     """Write every readable image's files, then raise for the others. Returns the masks' paths."""
     jobs = _jobs(images, out, overlays, confidence)
     distributed.on_rank_zero(lambda: _check_collisions(jobs))
-    if not overwrite:
-        distributed.on_rank_zero(lambda: _check_replaceable(jobs))
+    outputs = Outputs(model.folder, *(job.image for job in jobs), overwrite=overwrite)
+    distributed.on_rank_zero(lambda: outputs.check(*(path for job in jobs for path in job.files)))
     predictor, local = model.predictor, shard_groups(jobs)
     failed: list[str] = []
     much_shrunk: list[str] = []
@@ -63,7 +60,8 @@ def write_predictions(
             much_shrunk.append(job.name)
         return rgb
 
-    saved = predictor.each(local, read, partial(_save, classes=model.classes), view, confidence)
+    save = partial(_save, classes=model.classes, outputs=outputs)
+    saved = predictor.each(local, read, save, view, confidence)
     written = sum(1 for _ in track(saved, "Predicting", len(local)))
     log.info(f"Wrote {sum(distributed.gather(written))} masks to {out}.")
     if shrunk := _from_all_ranks(much_shrunk):
@@ -90,6 +88,10 @@ class _Job(NamedTuple):
     overlay: Path | None
     confidence: Path | None
 
+    @property
+    def files(self) -> list[Path]:
+        return [path for path in (self.mask, self.overlay, self.confidence) if path]
+
 
 def _read(job: _Job, predictor: Predictor, view: InferenceScale) -> tuple[RgbImage, InferencePlan]:
     if isinstance(job.image, Path):
@@ -104,18 +106,16 @@ def _read(job: _Job, predictor: Predictor, view: InferenceScale) -> tuple[RgbIma
         raise ForesegError(f"{job.name}: {error}") from error
 
 
-def _save(job: _Job, prediction: Prediction, classes: list[str]) -> None:
-    signed = PngInfo()
-    signed.add_text(*SIGNATURE)
-    write_file(job.mask, encode_mask(prediction.mask, len(classes), pnginfo=signed))
+def _save(job: _Job, prediction: Prediction, classes: list[str], outputs: Outputs) -> None:
+    outputs.write(job.mask, encode_mask(prediction.mask, len(classes)))
     if job.confidence and prediction.confidence is not None:
         levels = Image.fromarray(prediction.confidence)
-        write_file(job.confidence, encode(levels, "PNG", compress_level=1))
+        outputs.write(job.confidence, encode(levels, "PNG", compress_level=1))
     if job.overlay:
         size = within(prediction.mask.shape, LONGEST_OVERLAY)
         mask = resize_map(prediction.mask, size)
         tinted = overlay(resize_image(rgb_of(job.image), size), mask)
-        write_file(job.overlay, encode(with_legend(tinted, mask, classes), "JPEG", quality=90))
+        outputs.write(job.overlay, encode(with_legend(tinted, mask, classes), "JPEG", quality=90))
 
 
 def _is_much_shrunk(plan: InferencePlan) -> bool:
@@ -160,7 +160,7 @@ def _check_collisions(jobs: Sequence[_Job]) -> None:
     inputs = {_key(job.image) for job in jobs if isinstance(job.image, Path)}
     sharing = defaultdict(list)
     for job in jobs:
-        for path in filter(None, (job.mask, job.overlay, job.confidence)):
+        for path in job.files:
             if (key := _key(path)) in inputs:
                 raise ForesegError(
                     f"A result would replace the image {path}. Choose another --out."
@@ -169,18 +169,6 @@ def _check_collisions(jobs: Sequence[_Job]) -> None:
     clashes = dict.fromkeys(" and ".join(names) for names in sharing.values() if len(names) > 1)
     if clashes:
         raise ForesegError("These images would share a file. Rename one:\n" + "\n".join(clashes))
-
-
-def _check_replaceable(jobs: Sequence[_Job]) -> None:
-    """Refuse to replace a PNG that is no prediction: ground-truth masks have the same names."""
-    signature = "\0".join(SIGNATURE).encode()
-    for path in filter(Path.is_file, (job.mask for job in jobs)):
-        with path.open("rb") as file:
-            if signature not in file.read(2048):
-                raise ForesegError(
-                    f"{path} exists, and is no earlier prediction. Choose another --out, or "
-                    "replace it with --overwrite."
-                )
 
 
 def _key(path: Path) -> str:

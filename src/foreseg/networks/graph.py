@@ -6,6 +6,7 @@ Only the operators listed here can be called, so running a graph runs no code fr
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,12 +65,21 @@ class OperatorCall(BaseModel):
 def find_operator(name: str) -> Callable[..., Any]:
     """Raises `LookupError` for whatever is not on the lists."""
     if name in ON_SIZES:
-        return ON_SIZES[name]
+        return ON_SIZES[name] if name == "getitem" else partial(_on_sizes, ON_SIZES[name])
     family, _, overload = name.partition(".")
     overloads = family.removesuffix("_") in ON_TENSORS and getattr(torch.ops.aten, family, None)
     if not overloads or overload not in overloads.overloads():
         raise LookupError(f"the operator {name} is not one that foreseg runs")
     return getattr(overloads, overload)
+
+
+def _on_sizes(function: Callable[..., Any], *sizes: Any) -> Any:
+    """Refuses what could keep Python busy for good, such as a tower of powers or a giant list."""
+    bounds = 2**63, 64 if function in (operator.pow, round) else 2**63
+    for size, bound in zip(sizes, bounds, strict=False):
+        if isinstance(size, Sequence) or (isinstance(size, int | float) and abs(size) > bound):
+            raise ValueError(f"{function.__name__} is given what is no size of a tensor")
+    return function(*sizes)
 
 
 def encode(argument: Any) -> Any:
@@ -99,14 +109,23 @@ class OperatorGraph:
     def __deepcopy__(self, memo: Any) -> "OperatorGraph":
         return self
 
-    def __call__(self, inputs: Mapping[str, Any]) -> GraphValues:
+    def __call__(self, inputs: Mapping[str, Any], most_elements: int | None = None) -> GraphValues:
+        """`most_elements` bounds each result. It is for a trial on the meta device."""
         values = dict(inputs)
         for call, function, freed in zip(self.calls, self.operators, self.freed, strict=True):
             options = {key: _decode(value, values) for key, value in call.options.items()}
             values[call.name] = function(*_decode(call.args, values), **options)
+            if most_elements and _elements(values[call.name]) > most_elements:
+                raise ValueError(f"{call.operator} makes a tensor far larger than the image")
             for name in freed:
                 del values[name]
         return values
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_elements, value))
+    return value.numel() if isinstance(value, Tensor) else 0
 
 
 def _decode(argument: Any, values: Mapping[str, Tensor]) -> Any:

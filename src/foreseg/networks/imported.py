@@ -1,14 +1,16 @@
 """A model that was trained elsewhere: its own graph, and a classifier that grows."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from contextlib import suppress
+from typing import Annotated, Any, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch import Tensor, nn
 
 from foreseg.data.resizing import Size, scaled
+from foreseg.errors import validation_faults
 from foreseg.networks.base import CellMaps, Output, cell_grid, resize_bilinear
 from foreseg.networks.deeplab import MAX_ASPECT
 from foreseg.networks.graph import GraphValues, OperatorCall, OperatorGraph
@@ -19,6 +21,10 @@ from foreseg.settings import LoopSettings
 
 PIXELS = "pixels"
 """The graph's name for its normalised input."""
+_Side = Annotated[int, Field(gt=0, lt=10_000)]
+_SmallSide = Annotated[int, Field(gt=0, le=1024)]
+_TRIAL_SIDE = 512
+_MOST_ELEMENTS_PER_PIXEL = 4096
 
 
 class GraphSpec(BaseModel):
@@ -35,11 +41,11 @@ class GraphSpec(BaseModel):
     """How the model upsamples its `logits`. It is empty for plain bilinear upsampling."""
     trained: list[str]
     """The tensors that are parameters."""
-    multiple: PositiveInt = 1
+    multiple: _SmallSide = 1
     """Each side is padded to a multiple of this."""
-    least: PositiveInt = 1
+    least: _SmallSide = 1
     """A shorter side is resized to this."""
-    size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    size: _Side | tuple[_Side, _Side] | None = None
     """Images are resized to this short side, or this height and width."""
     rigid: bool = False
     """Whether the graph runs at that height and width only."""
@@ -87,10 +93,26 @@ class ImportedNetwork(SidePathNetwork):
             rows = torch.zeros(classes, weights["classifier.weight"].shape[1] + 1)
             spec = GraphSpec.unpack(weights["blueprint"])
             network = cls(spec, under("backbone.", weights), rows, len(weights["side.bias"]))
-        except (LookupError, ValueError) as error:
+            with suppress(NotImplementedError):  # an operator that needs its data ends the trial
+                network._try_shapes()
+        except ValidationError as error:
+            raise RuntimeError(f"its graph is damaged: {validation_faults(error)}") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise RuntimeError(f"its graph cannot be run: {error}") from error
         network.blueprint = weights["blueprint"]  # another version may serialise it differently
         return network
+
+    def _try_shapes(self) -> None:
+        """Run the graph without data, so that a damaged one fails before it takes any memory."""
+        spec, meta = self.spec, torch.device("meta")
+        size = self.input_size(0, 0) if spec.rigid else (max(_TRIAL_SIDE, spec.least),) * 2
+        pixels = self._fit_size(torch.empty(1, 3, *size, device=meta))
+        most = _MOST_ELEMENTS_PER_PIXEL * max(pixels[0, 0].numel(), _TRIAL_SIDE**2)
+        values = {name: tensor.to(meta) for name, tensor in self.backbone.state_dict().items()}
+        values |= self.body(values | {PIXELS: pixels, "device": meta}, most)
+        self._stages(values)
+        logits = self._head(values)[:, :1].expand(-1, self.classifier.out_channels, -1, -1)
+        self.tail(values | {PIXELS: pixels, "device": meta, spec.logits: logits}, most)
 
     def forward(self, images: Tensor) -> Output:
         return self._read_out(self._run(images), images)

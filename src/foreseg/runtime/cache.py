@@ -1,15 +1,17 @@
-"""A disk cache of bounded size."""
+"""A disk cache of bounded size. Nothing that is wrong with it stops a command."""
 
 import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from foreseg.errors import ForesegError
-from foreseg.runtime.files import write_file
+from foreseg.runtime.console import log
+from foreseg.runtime.files import DRAFTS, write_file
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -36,32 +38,40 @@ class Cache:
         return Path(os.environ.get("FORESEG_CACHE") or user_cache_path("foreseg")) / self.name
 
     def get(self, key: str) -> bytes | None:
-        path = self.folder / key
-        try:
+        """`None` if the entry is missing, unreadable or damaged."""
+        path, stored = self.folder / key, b""
+        with suppress(OSError):
             stored = path.read_bytes()
             os.utime(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
         checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        if hashlib.sha256(content).digest() != checksum:
-            raise ForesegError(
-                f"The cache entry {path} is damaged. Delete it, or all of {self.folder}, "
-                "and give the same command again."
-            )
-        return content
+        return content if hashlib.sha256(content).digest() == checksum else None
 
     def put(self, key: str, content: bytes) -> None:
-        write_file(self.folder / key, hashlib.sha256(content).digest() + content)
+        """Keep `content`, unless the cache is read-only or full."""
+        try:
+            write_file(self.folder / key, hashlib.sha256(content).digest() + content)
+        except ForesegError as error:
+            _warn_once(self.folder.parent, getattr(error.__cause__, "strerror", None))
 
     def trim(self) -> None:
         """Delete the least recently used entries until the rest fit in `max_bytes`."""
         entries = []
-        for path in self.folder.glob("[!.]*"):
-            with suppress(FileNotFoundError):  # another run is trimming too
-                status = path.stat()
-                entries.append((status.st_mtime_ns, status.st_size, path))
+        with suppress(OSError):
+            for path in self.folder.iterdir():
+                with suppress(FileNotFoundError):  # another run is trimming too
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, path))
         kept = 0
         for _, size, path in sorted(entries, reverse=True):
             kept += size
-            if kept > self.max_bytes:
-                path.unlink(missing_ok=True)
+            if kept > self.max_bytes and not path.match(DRAFTS):
+                with suppress(OSError):
+                    path.unlink()
+
+
+@cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    log.warning(
+        f"Going on without the cache {folder}, which cannot be written: {cause}. That is slower; "
+        "set FORESEG_CACHE to another folder."
+    )

@@ -23,9 +23,17 @@ SECONDS_BETWEEN_PROGRESS_LINES = 30
 _IS_RANK_ZERO = os.environ.get("RANK", "0") == "0"
 _STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 
+
+class _PipeableConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on in silence once the reader has left. Rich would exit as a failed gate does."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 # Markup and emoji codes are off because class and file names are the user's text.
-_stdout = Console(quiet=not _IS_RANK_ZERO, markup=False, emoji=False, highlight=False)
-_stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_stdout = _PipeableConsole(quiet=not _IS_RANK_ZERO, markup=False, emoji=False, highlight=False)
+_stderr = _PipeableConsole(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def printable(text: str) -> str:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from foreseg.errors import ForesegError
 
+DRAFTS = ".foreseg-*.draft"
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -29,7 +31,7 @@ def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
 
     This is for files inside a folder that foreseg owns. Any other goes through `Outputs`.
     """
-    draft = path.with_name(f".foreseg-{uuid.uuid4().hex}.draft")
+    draft = path.with_name(DRAFTS.replace("*", uuid.uuid4().hex))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _delete_drafts(path.parent)
@@ -50,7 +52,7 @@ def write_file(path: Path, content: bytes, *, durable: bool = False) -> None:
 @cache
 def _delete_drafts(folder: Path) -> None:
     """Delete what killed processes left, at this process's first write to `folder`."""
-    for draft in folder.glob(".foreseg-*.draft"):
+    for draft in folder.glob(DRAFTS):
         with suppress(OSError):
             draft.unlink()
 

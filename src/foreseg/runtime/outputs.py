@@ -9,7 +9,7 @@ import hashlib
 import os
 import sys
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import TextIO
 
@@ -43,10 +43,18 @@ class Outputs:
             if path is not None and (objection := self._objection(Path(path))):
                 raise ForesegError(f"{path} {objection}")
 
-    def free(self, path: Path) -> Path:
-        """For a file that the user did not name: `path`, or if that is taken, `<stem>-2` and on."""
-        numbered = (path.with_stem(f"{path.stem}-{n}") if n > 1 else path for n in count(1))
-        return next(each for each in numbered if not (each.exists() and self._objection(each)))
+    def free(self, path: Path, *suffixes: str) -> Path:
+        """For a file that the user did not name: `path`, or if that is taken, `<stem>-2` and on.
+
+        Its namesakes with the other `suffixes` are free too.
+        """
+
+        def is_free(name: Path) -> bool:
+            files = name, *map(name.with_suffix, suffixes)
+            return not any(file.exists() and self._objection(file) for file in files)
+
+        numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+        return next(filter(is_free, chain([path], numbered)))
 
     def write(self, path: AnyPath, content: bytes, *, durable: bool = False) -> None:
         """Write a file atomically, through any link. A pipe or a terminal is written into."""
@@ -56,7 +64,7 @@ class Outputs:
                 stream.flush()
                 with open(stream.fileno(), "wb", closefd=False) as file:
                     file.write(content)
-            elif _is_stream(path):
+            elif is_stream(path):
                 path.write_bytes(content)
             else:  # the receipt comes first, so that a kill leaves no file without one
                 _keep(_receipt(path, hashlib.sha256(content).digest()))
@@ -68,7 +76,7 @@ class Outputs:
             return None if above.is_dir() else f"cannot be written: {above} is not a folder."
         if _identity(path) in self._inputs:
             return "is an input, which is never replaced. Choose another output."
-        if _is_stream(path) or standard_stream(path):
+        if is_stream(path):
             return None
         if not path.is_file():
             return "exists, and is not a file. Choose another output."
@@ -87,10 +95,17 @@ class Outputs:
 
 def is_own(path: Path) -> bool:
     """Whether `Outputs` wrote this file, as it is now."""
+    if not path.is_file():
+        return False
     with suppress(OSError), path.open("rb") as file:
         receipt = _receipt(path, hashlib.file_digest(file, "sha256").digest())
         return receipt.encode() in (RECEIPTS.folder / receipt[:2]).read_bytes()
     return False
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is written into and not replaced: a pipe, a terminal or standard output."""
+    return path.is_fifo() or path.is_char_device() or standard_stream(path) is not None
 
 
 def standard_stream(path: Path) -> TextIO | None:
@@ -115,10 +130,6 @@ def _keep(receipt: str) -> None:
             file.write(f"{receipt}\n".encode())
         if (size := path.stat().st_size) > RECEIPTS.max_bytes // 256:
             write_file(path, path.read_bytes()[size // 2 :])
-
-
-def _is_stream(path: Path) -> bool:
-    return path.is_fifo() or path.is_char_device()
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -16,12 +16,16 @@ from foreseg.runtime.files import write_file
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_file(path, tensor_file(tensors), durable=True)
+
+
+def tensor_file(tensors: Mapping[str, Tensor]) -> bytes:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_file(path, save(plain, {"crc32": checksum(plain)}), durable=True)
+    return save(plain, {"crc32": checksum(plain)})
 
 
-def load_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
-    """The tensors in `path`, or an error that ends in `remedy`."""
+def load_tensors(path: Path, remedy: str, expected: str | None = None) -> dict[str, Tensor]:
+    """The tensors in `path`, or an error that ends in `remedy`. `expected` is their `checksum`."""
     try:
         with safe_open(path, "pt") as file:
             names, metadata = file.keys(), file.metadata() or {}
@@ -30,6 +34,8 @@ def load_tensors(path: Path, remedy: str) -> dict[str, Tensor]:
         raise ForesegError(f"{path} is missing or damaged ({error}). {remedy}") from error
     if metadata.get("crc32") != checksum(tensors):
         raise ForesegError(f"{path} is damaged: its checksum does not match. {remedy}")
+    if expected not in (None, metadata["crc32"]):
+        raise ForesegError(f"{path} does not belong with the files beside it. {remedy}")
     return tensors
 
 

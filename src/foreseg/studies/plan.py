@@ -13,7 +13,7 @@ import numpy as np
 from foreseg.configuration import look_up, parse_assignments, resolve
 from foreseg.data import Split
 from foreseg.data.scenario import VOC_ORDERS, Scenario, class_order, split_names
-from foreseg.engine.run_folder import RunFolder
+from foreseg.engine.run_folder import WEIGHTS_DIGEST, RunFolder
 from foreseg.engine.step import Step
 from foreseg.errors import ForesegError
 from foreseg.methods.base import Method
@@ -107,7 +107,8 @@ class PlannedRun:
 
 def first_step_folder(first_step: StepTrainer) -> Path:
     """The folder of a first step, named by its recipe."""
-    return Path("first-steps", f"{first_step.method.name}-{digest(first_step.recipe)[:10]}")
+    recipe = {name: value for name, value in first_step.recipe.items() if name != WEIGHTS_DIGEST}
+    return Path("first-steps", f"{first_step.method.name}-{digest(recipe)[:10]}")
 
 
 def preview_steps(scenario: Scenario, protocol: StudyProtocol, hardware: Hardware) -> list[Step]:

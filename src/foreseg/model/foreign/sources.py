@@ -19,7 +19,7 @@ from foreseg.data.findings import some
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError, first_line
 from foreseg.model.foreign.checkpoints import load_weights, read_weights
-from foreseg.model.hub import HUB_NAME, fetch
+from foreseg.model.hub import fetch, hub_name
 
 RgbValues = tuple[float, ...]
 """One value for each of red, green and blue, on a scale from 0 to 1."""
@@ -113,19 +113,20 @@ def _from_folder(name: str | Path) -> ForeignModel:
 
 def _local_folder(name: str | Path) -> Path:
     """The folder itself, or what the Hub has of the model's description and weights."""
-    match = HUB_NAME.fullmatch(name) if isinstance(name, str) else None
-    if not match or (not match[1] and Path(match[3]).exists()) or Path(name).suffix in _WEIGHTS:
+    if not (
+        isinstance(name, str) and Path(name).suffix not in _WEIGHTS and (match := hub_name(name))
+    ):
         return existing(Path(name))
     failure = f"{name} is no folder here, and cannot be fetched from the Hugging Face Hub"
-    folder = fetch(match[2], match[4], "*.json", failure)
+    folder = fetch(*match, "*.json", failure)
     for weights in "model*.safetensors", "pytorch_model*.bin":
         if not any(folder.glob("*.safetensors")):
-            fetch(match[2], folder.name, weights, failure)
+            fetch(match[0], folder.name, weights, failure)
     return folder
 
 
 def _from_smp(path: Path, arguments: dict[str, Any]) -> ForeignModel:
-    smp = _import_extra("segmentation_models_pytorch", "smp")
+    smp = _import_extra("segmentation_models_pytorch", "segmentation-models-pytorch")
     look_up("architecture", str(arguments["arch"]).lower(), smp.MODEL_ARCHITECTURES_MAPPING)
     weights = read_weights(path, "segmentation_head")
     outputs = {"classes": _output_count(weights, "segmentation_head.")}
@@ -181,8 +182,8 @@ def _output_count(weights: Mapping[str, Tensor], head: str) -> int:
     return len(weights[max(biases)]) if biases else 1
 
 
-def _import_extra(module: str, extra: str) -> Any:
+def _import_extra(module: str, package: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise ForesegError(f"This model needs {module}: pip install 'foreseg[{extra}]'") from error
+        raise ForesegError(f"This model needs {module}: pip install {package}") from error

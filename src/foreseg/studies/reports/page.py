@@ -1,10 +1,8 @@
 """Everything that `templates/report.html` shows."""
 
-from pathlib import Path
-
 from foreseg.configuration import look_up
 from foreseg.data.mask_files import palette
-from foreseg.drawing.pages import write_page
+from foreseg.drawing.pages import render_page
 from foreseg.engine.metrics import percent
 from foreseg.model.folder import Model
 from foreseg.studies.reports import charts, paper
@@ -25,9 +23,6 @@ class ReportPage:
     """The tables and mIoU charts cover every run. The other sections cover only the `focus`: one
     run of each method, in one setup and order, so the page does not grow with the study.
     """
-
-    MARK = '<meta name="generator" content="foreseg report">'
-    """Identifies a page that a later report may overwrite."""
 
     def __init__(
         self, source: ReportSource, setup: str | None, images: int, device: str | None
@@ -68,9 +63,9 @@ class ReportPage:
         self.analysis = self._analyse(images, device)
         self._note_missing_curves()
 
-    def write(self, path: Path, template: str = "report.html", **values: object) -> None:
+    def render(self, template: str = "report.html", **values: object) -> bytes:
         helpers = {"percent": percent, "line_style": charts.line_style}
-        write_page(path, template, page=self, **helpers, **values)
+        return render_page(template, page=self, **helpers, **values)
 
     @property
     def caption(self) -> str:

@@ -39,6 +39,12 @@ class ReportedRun:
         ignored = {"seed", *LoopSettings.names_in(Scope.NONE)}
         return {name: value for name, value in self.shown_settings.items() if name not in ignored}
 
+    @property
+    def default_settings(self) -> dict[str, Any]:
+        """They stand in for the settings that are newer than a run."""
+        method = METHODS.get(self.method_name)
+        return method.schema.model_construct().model_dump(mode="json") if method else {}
+
     @cached_property
     def class_groups(self) -> list[list[str]]:
         """The classes that each step adds. The first group has the background."""

@@ -114,9 +114,12 @@ def _check_comparable(runs: Sequence[ReportedRun]) -> None:
     for run in runs:
         method, order = run.result["method"], run.result["order"]
         first, of_method, of_order = runs[0], methods[method][0], orders[order][0]
+        defaults = run.default_settings
         if changes := differences(dict(first.result["protocol"]), dict(run.result["protocol"])):
             other, what = first, "protocols"
-        elif changes := differences(of_method.comparable_settings, run.comparable_settings):
+        elif changes := differences(
+            of_method.comparable_settings, run.comparable_settings, defaults
+        ):
             other, what = of_method, f"settings for {method}"
         elif of_order.classes != run.classes:
             other, what, changes = of_order, f"classes for the order {order}", "their names differ"
