@@ -20,6 +20,7 @@ import torch
 from pages import RESULTS, markdown_table, read_table
 
 import foreseg
+from foreseg.runtime.files import write_file
 from foreseg.runtime.hardware import Hardware
 
 Cell = str | int | float | dict[str, float] | None
@@ -60,8 +61,9 @@ def write_table(
     digits: Mapping[str, int] | None = None,
     note: str = "",
     hardware: Hardware | None = None,
+    show: bool = True,
 ) -> None:
-    """Write `<results>/<name>.json` with a record of the run, and print the table.
+    """Write `<results>/<name>.json` with a record of the run, and `show` the table.
 
     Figures keep one decimal, or the `digits` of their column. `part` ends the name, for a script
     with several tables. `hardware` is needed where the script did not use the default.
@@ -79,10 +81,10 @@ def write_table(
             for row in rows
         ],
     }
-    options.results.mkdir(parents=True, exist_ok=True)
     path = options.results / f"{name}.json"
-    path.write_text(json.dumps(table, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    print(f"{markdown_table(read_table(path)['rows'])}\n\nWrote {path}.")
+    write_file(path, f"{json.dumps(table, indent=2, ensure_ascii=False)}\n".encode())
+    if show:
+        print(f"{markdown_table(read_table(path)['rows'])}\n\nWrote {path}.")
 
 
 def describe_run(hardware: Hardware | None = None) -> dict[str, str]:
@@ -93,14 +95,20 @@ def describe_run(hardware: Hardware | None = None) -> dict[str, str]:
         threads = torch.get_num_threads()
         name = torch.cpu.get_capabilities()["cpu_name"]
         processor = f"{name}, {threads} {'thread' if threads == 1 else 'threads'}"
-    git = "git", "describe", "--always", "--dirty", "--exclude=*"
-    commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True)
     return {
         "version": foreseg.__version__,
-        "commit": commit.stdout.strip(),
+        "commit": _commit(),
         "processor": processor,
         "precision": "bf16" if hardware.dtype == torch.bfloat16 else "fp32",
     }
+
+
+def _commit() -> str:
+    git = "git", "describe", "--always", "--dirty", "--exclude=*"
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        found = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, check=True)
+        return found.stdout.decode().strip()
+    return "an unknown commit"
 
 
 def _command(options: argparse.Namespace) -> str:
@@ -181,5 +189,6 @@ def run_in_process(program: str, *arguments: object) -> str:
                 runpy.run_path(program, run_name="__main__")
         except SystemExit as stop:
             if stop.code:
-                raise RuntimeError(f"{sys.argv} failed:\n{output.getvalue()}") from stop
+                last = output.getvalue().strip().rpartition("\n")[2]
+                raise RuntimeError(f"{last}\nfrom {sys.argv}:\n{output.getvalue()}") from stop
     return output.getvalue()

@@ -42,11 +42,12 @@ CASES = {
     "plop_ade": ("plop", 101, 151),
     "prelearn": ("prelearn", 16, 21),
 }
+DIGITS = {"plain ms": 0, "foreseg ms": 0, "ratio": 2, "rate from files": 2}
 
 
 def jpeg_samples(folder: Path, count: int) -> tuple[Sample, ...]:
     """Scenes with the size and about the file weight of VOC's photographs."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     write_file(folder / "classes.txt", "\n".join(CLASSES).encode())
     for name in [*(f"train/{number}" for number in range(count)), "val/last"]:
         image, mask = (Image.fromarray(part).resize((500, 375), 0) for part in draw_scene(rng))
@@ -137,19 +138,23 @@ def plain_iteration(case: str, network: DeepLab, batch, on_gpu: bool) -> Callabl
     return iterate
 
 
-def measure(case: str, samples: tuple[Sample, ...], hardware: Hardware, options) -> Row:
+@patch("foreseg.engine.batches.DECODED_BYTES", 0)  # every batch comes from files
+def measure(
+    case: str, samples: tuple[Sample, ...], hardware: Hardware, repeats: int, **changes: object
+) -> Row:
+    """One case's row. `changes` are to its settings."""
     name, old, classes = CASES[case]
     method_type, on_gpu = find_method(name), hardware.is_gpu
-    given = {"speedup": options.speedup or ("compile" if on_gpu else "auto")}
+    given = {"speedup": "compile" if on_gpu else "auto"}
     given |= {"init": "mib"} if name == "prelearn" else {}
     given |= {"batch_size": 16} if on_gpu else {}
     defaults = method_type.defaults("paper" if on_gpu else "cpu", "voc")
-    settings = resolve(method_type.schema, defaults, given)
+    settings = resolve(method_type.schema, defaults, given | changes)
     network = DeepLab(settings, old or classes, "random")
     names, labelled = tuple(map(str, range(classes))), tuple(range(max(1, old), classes))
     step = Step(samples, (), labelled, old, names, hardware, RunFolder(Path()))
     method = method_type(copy.deepcopy(network).to(hardware.device), settings, step)
-    batches, repeats = method.prepare({}), options.repeats or (20 if on_gpu else 2)
+    batches = method.prepare({})
     ready = [padded.to(hardware.device) for padded in batches.training(range(4))]
 
     plain = plain_iteration(case, network, batches.crop(ready[0]), on_gpu)
@@ -190,12 +195,12 @@ def main() -> None:
     parser.add_argument("--speedup", choices=["compile", "eager"])
     options = parser.parse_args()
     hardware = Hardware.choose(options.device)
-    # As for a large data set, every batch is read from files.
-    with scratch_folder() as work, patch("foreseg.engine.batches.DECODED_BYTES", 0):
+    repeats = options.repeats or (20 if hardware.is_gpu else 2)
+    changes = {"speedup": options.speedup} if options.speedup else {}
+    with scratch_folder() as work, hardware.in_use():
         samples = jpeg_samples(work, options.images or (512 if hardware.is_gpu else 48))
-        rows = [measure(case, samples, hardware, options) for case in options.cases]
-    digits = {"plain ms": 0, "foreseg ms": 0, "ratio": 2, "rate from files": 2}
-    write_table(options, rows, part=hardware.device.type, digits=digits, hardware=hardware)
+        rows = [measure(case, samples, hardware, repeats, **changes) for case in options.cases]
+    write_table(options, rows, part=hardware.device.type, digits=DIGITS, hardware=hardware)
 
 
 if __name__ == "__main__":
