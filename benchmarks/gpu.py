@@ -57,6 +57,7 @@ def time_iteration(case: str, bench: Bench, work: Path) -> Row:
     samples = train_step.jpeg_samples(work, 128 if hardware.is_gpu else 4)
     small = {k: v for k, v in tiny(train_step.CASES[case][0]).items() if k != "method"}
     repeats, settings = (10, {}) if hardware.is_gpu else (1, small)
+    gc.collect()  # the last case's networks would count towards the peak
     with hardware.in_use():
         return train_step.measure(case, samples, hardware, repeats, **settings)
 
@@ -82,7 +83,6 @@ def attempt(check: Check, bench: Bench, threads: int) -> Row:
             faults.append(record.getMessage())
         return True
 
-    gc.collect()
     torch.set_num_threads(threads)
     with (
         patch.dict(os.environ, FORESEG_CACHE=str(work / "cache")),

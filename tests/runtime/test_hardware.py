@@ -79,8 +79,11 @@ def test_ranks_share_no_card_and_none_falls_back_alone(cards, monkeypatch):
 
 
 @pytest.mark.parametrize(("precision", "tf32"), [("fp32", False), ("bf16", True)])
-def test_fp32_is_not_tf32(cards, precision, tf32):
-    with Hardware.choose("cuda", precision).in_use():
+def test_fp32_is_not_tf32_until_the_last_thread_is_done(cards, precision, tf32):
+    first, second = (Hardware.choose("cuda", precision).in_use() for _ in range(2))
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
         assert torch.backends.cudnn.allow_tf32 == tf32
     assert torch.backends.cudnn.allow_tf32
 

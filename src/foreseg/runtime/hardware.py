@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ class Hardware:
             if self.is_gpu:
                 stack.enter_context(torch.cuda.device(self.device))
                 if self.dtype == torch.float32:
-                    stack.enter_context(_without_tf32())
+                    stack.enter_context(_WITHOUT_TF32)
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
@@ -90,15 +91,27 @@ def is_out_of_memory(error: Exception) -> bool:
     return typed or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    # Only the new switch can always be read, and only the old one keeps the two consistent.
-    cudnn = torch.backends.cudnn
-    with ExitStack() as stack:
-        if cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
-            stack.callback(setattr, cudnn, "allow_tf32", True)
-            cudnn.allow_tf32 = False
-        yield
+class _WithoutTF32:
+    """Turns off cuDNN's TF32, a switch for the whole process, while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        # Only the new switch can always be read, and only the old one keeps the two consistent.
+        with self._lock:
+            self._inside += 1
+            if torch.backends.cudnn.conv.fp32_precision == "tf32":  # type: ignore[attr-defined]
+                torch.backends.cudnn.allow_tf32, self._was_on = False, True
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._was_on and not self._inside:
+                torch.backends.cudnn.allow_tf32, self._was_on = True, False
+
+
+_WITHOUT_TF32 = _WithoutTF32()
 
 
 def _default_device() -> torch.device:
