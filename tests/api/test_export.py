@@ -81,7 +81,9 @@ def test_a_wrong_graph_replaces_nothing(first_model, tmp_path, monkeypatch):
     monkeypatch.setattr(graph, "build", build)
     (tmp_path / "m.onnx").write_text("earlier")
     with pytest.raises(ForesegError, match="logits that are off"):
-        foreseg.export(first_model("finetune"), tmp_path / "m.onnx", share=tmp_path / "copy")
+        foreseg.export(
+            first_model("finetune"), tmp_path / "m.onnx", share=tmp_path / "copy", overwrite=True
+        )
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 

@@ -43,6 +43,12 @@ def test_any_other_file_needs_overwrite(path, tmp_path, how):
     assert path.read_bytes() == b"second"
 
 
+def test_the_same_content_is_no_conflict_and_the_file_stays_the_user_s(path):
+    path.write_bytes(b"mine")
+    Outputs().write(path, b"mine")
+    assert not outputs.is_own(path)
+
+
 def test_an_empty_file_such_as_mktemp_makes_is_filled(path):
     path.touch()
     Outputs().write(path, b"scores")

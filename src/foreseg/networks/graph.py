@@ -114,6 +114,8 @@ class OperatorGraph:
         values = dict(inputs)
         for call, function, freed in zip(self.calls, self.operators, self.freed, strict=True):
             options = {key: _decode(value, values) for key, value in call.options.items()}
+            if most_elements and "Device? device=" in str(getattr(function, "_schema", "")):
+                options["device"] = "meta"
             values[call.name] = function(*_decode(call.args, values), **options)
             if most_elements and _elements(values[call.name]) > most_elements:
                 raise ValueError(f"{call.operator} makes a tensor far larger than the image")

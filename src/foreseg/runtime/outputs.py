@@ -57,8 +57,14 @@ class Outputs:
         return next(filter(is_free, chain([path], numbered)))
 
     def write(self, path: AnyPath, content: bytes, *, durable: bool = False) -> None:
-        """Write a file atomically, through any link. A pipe or a terminal is written into."""
-        self.check(path := Path(path))
+        """Write a file atomically, through any link. A pipe or a terminal is written into.
+
+        A file of the user's that has this very content is left as it is.
+        """
+        if self._objection(path := Path(path)):
+            if path.is_file() and path.read_bytes() == content:
+                return
+            self.check(path)
         with writing(path):
             if stream := standard_stream(path):
                 stream.flush()
