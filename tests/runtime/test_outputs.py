@@ -8,7 +8,7 @@ import pytest
 
 from foreseg.errors import ForesegError
 from foreseg.runtime import outputs
-from foreseg.runtime.cache import Cache
+from foreseg.runtime.cache import Cache, digest
 from foreseg.runtime.files import write_file
 from foreseg.runtime.outputs import Outputs
 
@@ -129,9 +129,10 @@ def test_a_cache_that_cannot_be_written_stops_nothing(path, tmp_path):
 
 def test_receipts_are_bounded_and_the_latest_stay(path, monkeypatch):
     monkeypatch.setattr(outputs, "RECEIPTS", Cache("receipts", max_bytes=256 * 100))
-    for number in range(1500):
+    monkeypatch.setattr(outputs, "digest", lambda *parts: "00" + digest(*parts)[2:])  # one list
+    for number in range(20):
         Outputs().write(path, b"%d" % number)
-    assert sum(p.stat().st_size for p in outputs.RECEIPTS.folder.iterdir()) <= 256 * 100
+    assert (outputs.RECEIPTS.folder / "00").stat().st_size <= 100
 
 
 def test_the_draft_of_a_killed_process_goes_at_the_next_write(path):
