@@ -55,6 +55,13 @@ def test_a_folder_that_is_no_run_is_not_touched(tmp_path, name):
     assert set(tmp_path.rglob("*")) == before
 
 
+def test_the_old_model_outlives_a_failure_to_put_the_new_one_in_place(tmp_path):
+    write_model(out := tmp_path / "m")
+    with pytest.raises(ForesegError), running(out, RECIPE, overwrite=True) as run:
+        run.publish(lambda folder: None, out)
+    assert (run.path / "replaced/model.json").exists()
+
+
 def test_the_working_folder_is_filled_and_not_replaced(tmp_path, monkeypatch):
     (out := tmp_path / "here").mkdir()
     monkeypatch.chdir(out)

@@ -21,14 +21,14 @@ from filelock import FileLock, Timeout
 from foreseg.errors import ForesegError, OutputConflictError
 from foreseg.runtime import distributed
 from foreseg.runtime.console import log
-from foreseg.runtime.files import DRAFTS, write_file, writing
+from foreseg.runtime.files import write_file, writing
 from foreseg.settings import RETIRED
 
 CURVES = "curves"
 Recipe = Mapping[str, Any]
 """Everything that determines a run's result, as plain JSON values."""
 WEIGHTS_DIGEST = "weights_digest"
-_RECIPE, _LOCK = "recipe.json", ".lock"
+_RECIPE, _LOCK, _DRAFTS = "recipe.json", ".lock", ".*.draft"
 
 
 @dataclass
@@ -55,14 +55,12 @@ class RunFolder:
             shutil.rmtree(draft, ignore_errors=True)
             write(draft)
             copy_curves(self.path, draft)
-            shutil.rmtree(replaced, ignore_errors=True)
-            if out.is_dir() and (os.path.ismount(out) or out.samefile(".")):  # it must stay
-                _move_files(out, replaced)
-                _move_files(draft, out)
-                return
+            must_stay = out.is_dir() and (os.path.ismount(out) or out.samefile("."))
+            move = _move_files if must_stay else Path.rename
             if out.exists():
-                out.rename(replaced)
-            draft.rename(out)
+                shutil.rmtree(replaced, ignore_errors=True)
+                move(out, replaced)
+            move(draft, out)
 
 
 def _move_files(source: Path, target: Path) -> None:
@@ -124,7 +122,7 @@ def running(
             yield run
             needed = False
         except ForesegError:
-            needed = any(run.path.glob("checkpoint-*"))
+            needed = any(run.path.glob("checkpoint-*")) or (run.path / "replaced").exists()
             raise
         finally:
             if not needed and distributed.rank() == 0:
@@ -133,7 +131,7 @@ def running(
 
 def discard(folder: Path) -> None:
     """Delete what a run wrote, and its folder if that was all. The recipe, its mark, goes last."""
-    for pattern in "model", "replaced", CURVES, "checkpoint-*", ".*.draft", _LOCK, _RECIPE:
+    for pattern in "model", "replaced", CURVES, "checkpoint-*", _DRAFTS, _LOCK, _RECIPE:
         for path in folder.glob(pattern):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
     with suppress(OSError):
@@ -180,7 +178,7 @@ def _recorded(folder: Path) -> Recipe | None:
 
 
 def _check_is_run(folder: Path) -> None:
-    is_empty = all(path.name == _LOCK or path.match(DRAFTS) for path in folder.glob("*"))
+    is_empty = all(path.name == _LOCK or path.match(_DRAFTS) for path in folder.glob("*"))
     if folder.is_file() or not (is_empty or _recorded(folder)):
         raise ForesegError(
             f"{folder} is in the way, and has no readable {_RECIPE} of a run. "
