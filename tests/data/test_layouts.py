@@ -57,8 +57,9 @@ def test_names_match_across_unicode_forms_and_keep_their_dots_and_folders(tmp_pa
 
 def test_folders_of_any_name_can_be_declared(tmp_path):
     write(tmp_path, {"Fotos/a.jpg": photo(), "Masken/a.png": IDS, "classes.txt": CLASSES})
-    assert "found 2 images but no labels" in refusal(tmp_path)
+    write(tmp_path, {"Tiefe/a.png": photo(1), "masks/a.png": scene(2)})
     assert_reads(write(tmp_path, {"foreseg.yaml": "images: Fotos\nmasks: Masken"}), PETS, IDS)
+    assert names_in(tmp_path, "train") == ["a"]
 
 
 def test_every_problem_is_reported_at_once(tmp_path):
@@ -79,7 +80,7 @@ def test_every_problem_is_reported_at_once(tmp_path):
 def test_images_without_masks_can_be_skipped_or_background(tmp_path):
     write(plain(tmp_path, IDS, yaml="without_labels: skip"), {"images/1.jpg": photo(1)})
     assert_reads(tmp_path, PETS, IDS)
-    assert "left out: 1." in notes(tmp_path)
+    assert "left out: images/1.jpg." in notes(tmp_path)
     assert_reads(
         write(tmp_path, {"foreseg.yaml": "without_labels: background"}), PETS, IDS, scene()
     )

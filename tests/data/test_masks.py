@@ -241,8 +241,9 @@ def test_a_mask_for_each_class_needs_a_priority_where_they_overlap(tmp_path):
 
 
 def test_a_class_folder_holding_several_ids_is_refused(tmp_path):
-    write(tmp_path, {"images/a.jpg": photo(), "masks/batch/a.png": IDS})
-    assert "one class's folder but holds 3" in refusal(tmp_path)
+    write(tmp_path, {"images/a.jpg": photo(), "masks/cat/a.png": IDS, "masks/dog/a.png": ZERO})
+    write(tmp_path, {"classes.txt": "cat\ndog"})
+    assert "mask of one class but holds 3" in refusal(tmp_path)
 
 
 def test_a_mask_that_changes_after_the_check_is_not_misread(tmp_path):

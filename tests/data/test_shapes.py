@@ -67,7 +67,7 @@ def test_a_box_without_an_outline_is_void_and_boxes_alone_are_refused(tmp_path):
     assert_reads(tmp_path, PETS, scene(1, 0, IGNORE, dtype=int))
     write(tmp_path, {"a.json": coco({"segmentation": []})})
     assert "no labels" in refusal(tmp_path)
-    assert "without polygons or RLE" in notes(tmp_path)
+    assert "without polygons or RLE" in refusal(tmp_path)
 
 
 def test_roboflow_coco_has_a_file_for_each_split_and_a_dummy_category(tmp_path):
@@ -157,7 +157,7 @@ def test_labelme_shapes_are_drawn_in_order(tmp_path):
     )
     write(tmp_path, {"images/a.jpg": photo(), "json/a.json": document, "images/b.jpg": photo()})
     assert_reads(tmp_path, ["Cat", "dog"], scene(2, 1, IGNORE, dtype=int))
-    assert "without labels is left out: b." in notes(tmp_path)
+    assert "without labels are left out: images/b.jpg." in notes(tmp_path)
 
 
 @pytest.mark.parametrize(

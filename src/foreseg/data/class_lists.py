@@ -1,4 +1,4 @@
-"""Reading class lists: classes.txt, CSV tables and CVAT's labelmap.txt."""
+"""Reading class lists: classes.txt, CSV tables and CVAT's label maps."""
 
 import csv
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from foreseg.data.disk import read_lines
 from foreseg.data.limits import MAX_TABLE_BYTES
-from foreseg.data.names import VOID_NAME, LabelMap, class_key, colour_code
+from foreseg.data.names import COLOUR, VOID_NAME, LabelMap, class_key, colour_code, is_background
 from foreseg.errors import ForesegError
 
 CLASS_LISTS = (
@@ -19,6 +19,7 @@ CLASS_LISTS = (
     "class_names.txt",
     "label_names.txt",
     "labelmap.txt",
+    "label_colors.txt",
     "labels.txt",
 )
 
@@ -28,11 +29,32 @@ _HEADINGS = {
     "red": "r|red",
     "green": "g|green",
     "blue": "b|blue",
+    "colour": r"((hex|rgb)[ _]?)?colou?r([ _]?(hex|rgb|code))?|hex|rgb",
 }
 _NUMBERED = re.compile(r"(-?\d{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")
 _CVAT = re.compile(r"(.+?):\s*(\d+),\s*(\d+),\s*(\d+)\s*(?::.*)?")
+_COLOUR_FIRST = re.compile(r"(\d{1,3})\s+(\d{1,3})\s+(\d{1,3})\s+(.+)")
 
 NumberedLines = list[tuple[int, str]]
+
+
+def find_class_lists(files: list[Path], names_are_given: bool) -> list[Path]:
+    """Those with a usual name, most usual first. Without any, the tables that read as one."""
+    if usual := [file for file in files if file.name.lower() in CLASS_LISTS]:
+        return sorted(usual, key=lambda file: CLASS_LISTS.index(file.name.lower()))
+
+    def is_class_list(file: Path) -> bool:
+        is_called_so = re.search("class|label|categor|colou?r", file.stem, re.IGNORECASE)
+        try:
+            names = read_class_list(file).names if is_called_so or file in tables else ()
+        except ForesegError:
+            return False
+        has_background = any(is_background(name) for _, name in names)
+        has_colours = any(code >= COLOUR for code, _ in names)
+        return has_colours or (has_background and not names_are_given)
+
+    tables = {file for file in files if file.suffix.lower() == ".csv"}
+    return list(filter(is_class_list, files))
 
 
 def read_class_list(path: Path) -> LabelMap:
@@ -49,7 +71,9 @@ def _read_list(path: Path, lines: NumberedLines) -> LabelMap:
     is_cvat = path.name.lower() == "labelmap.txt" and any("::" in text for text in texts)
     if is_cvat or any(map(_CVAT.fullmatch, texts)):
         return LabelMap.of(path, _read_cvat(path, lines))
-    if len(texts) > 1 and re.fullmatch(_HEADINGS["name"], class_key(texts[0])):
+    if texts and all(map(_COLOUR_FIRST.fullmatch, texts)):
+        return LabelMap.of(path, _read_cvat(path, [(n, _name_first(text)) for n, text in lines]))
+    if len(texts) > 1 and _is_heading(path, *texts[:2]):
         del texts[0]
     numbered = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
     if len(numbered) == len(texts):
@@ -61,6 +85,19 @@ def _read_list(path: Path, lines: NumberedLines) -> LabelMap:
     if texts[0] == VOID_NAME:  # LabelMe's list counts from -1
         return LabelMap.of(path, enumerate(texts, start=-1))
     return LabelMap.in_order(path, texts)
+
+
+def _is_heading(path: Path, first: str, second: str) -> bool:
+    """Outside a CSV file, a first line such as `label` may well be a class."""
+    may_be_class = path.suffix.lower() != ".csv" and class_key(first) in ("label", "name")
+    is_start = is_background(second) or _NUMBERED.fullmatch(second)
+    return bool(
+        re.fullmatch(_HEADINGS["name"], class_key(first)) and (is_start or not may_be_class)
+    )
+
+
+def _name_first(text: str) -> str:
+    return _COLOUR_FIRST.sub(r"\4:\1,\2,\3", text)
 
 
 def _read_cvat(path: Path, lines: NumberedLines) -> Iterator[tuple[int, str]]:
@@ -99,10 +136,15 @@ def _read_rows(
             if row.keys() & {"red", "green", "blue"}:
                 colour = (_parse_int(row[channel]) for channel in ("red", "green", "blue"))
                 yield colour_code(*colour), row["name"]
+            elif "colour" in row:
+                if (code := parse_colour(row["colour"])) is not None:
+                    yield code, row["name"]
+                elif "id" not in row:
+                    raise ValueError(row["colour"])
         except (LookupError, ValueError) as error:
             raise ForesegError(
                 f"{path}, line {number}: {text!r} does not fit the headings. An id is a whole "
-                "number, and red, green and blue run from 0 to 255."
+                "number, red, green and blue run from 0 to 255, and a colour is like #fa3253."
             ) from error
 
 
@@ -113,3 +155,12 @@ def _cells(text: str, delimiter: str) -> list[str]:
 
 def _parse_int(text: str) -> int:
     return int(re.sub(r"[.,]00?$", "", text))  # a spreadsheet may write 3 as 3.0
+
+
+def parse_colour(text: str) -> int | None:
+    if match := re.fullmatch(r"#([0-9a-fA-F]{6})", text):
+        return colour_code(*bytes.fromhex(match[1]))
+    match = re.fullmatch(r"[(\[]?(\d{1,3})[, ]+(\d{1,3})[, ]+(\d{1,3})[)\]]?", text)
+    if match and max(levels := [int(level) for level in match.groups()]) <= 255:
+        return colour_code(*levels)
+    return None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from foreseg.data.config import CONFIG_FILE, DataConfig, parse_colour
+from foreseg.data.class_lists import parse_colour
+from foreseg.data.config import CONFIG_FILE, DataConfig
 from foreseg.data.findings import Findings, some
 from foreseg.data.limits import MAX_CLASSES
 from foreseg.data.names import (

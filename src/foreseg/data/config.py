@@ -1,12 +1,12 @@
 """foreseg.yaml: a data set's optional configuration, such as classes to rename or ignore."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from foreseg.data.names import LabelMap, colour_code
+from foreseg.data.class_lists import parse_colour, read_class_list
+from foreseg.data.names import LabelMap
 from foreseg.errors import ForesegError
 
 CONFIG_FILE = "foreseg.yaml"
@@ -23,8 +23,10 @@ class DataConfig(BaseModel):
 
     data: str = "."
     layout: str | None = None
-    images: str | None = None
-    masks: str | None = None
+    images: NameList = []
+    masks: NameList = []
+    splits: dict[Literal["train", "val", "test"], NameList] = {}
+    class_list: Name | None = None
     classes: ClassNames = []
     colours: dict[str, Name] = Field({}, validation_alias=AliasChoices("colours", "colors"))
     rename: dict[Name, Name] = {}
@@ -32,11 +34,16 @@ class DataConfig(BaseModel):
     ignore: NameList = []
     priority: NameList = []
     without_labels: Literal["skip", "background"] | None = None
+    empty_masks: Literal["skip", "background"] | None = None
     exact_edges: bool = False
     hold_out: float = Field(0.2, gt=0, le=1)
 
-    def label_map(self, source: Path) -> LabelMap | None:
-        """The classes and colours given here, which replace the data's own."""
+    def label_map(self, source: Path, root: Path) -> LabelMap | None:
+        """The classes and colours given here, which replace those of the data in `root`."""
+        if self.class_list and (self.classes or self.colours):
+            raise ForesegError(f"{source}: give `class_list`, or `classes` and `colours`.")
+        if self.class_list:
+            return read_class_list(root / self.class_list)
         if not self.colours:
             return label_map_of(source, self.classes) if self.classes else None
         colours = []
@@ -54,12 +61,3 @@ def label_map_of(source: object, classes: dict[int, str] | list[str]) -> LabelMa
     if isinstance(classes, dict):
         return LabelMap.of(source, classes.items())
     return LabelMap.in_order(source, classes)
-
-
-def parse_colour(text: str) -> int | None:
-    if match := re.fullmatch(r"#([0-9a-fA-F]{6})", text):
-        return colour_code(*bytes.fromhex(match[1]))
-    match = re.fullmatch(r"(\d{1,3}), ?(\d{1,3}), ?(\d{1,3})", text)
-    if match and max(levels := [int(level) for level in match.groups()]) <= 255:
-        return colour_code(*levels)
-    return None

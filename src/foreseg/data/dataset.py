@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 
 from foreseg.data.classes import check_balance
 from foreseg.data.config import DataConfig
+from foreseg.data.empty_masks import settle_empty_masks
 from foreseg.data.findings import Findings, counted, some
 from foreseg.data.holdout import hold_out
 from foreseg.data.labelling import CheckedSample, Labeller
@@ -23,7 +24,7 @@ from foreseg.errors import ForesegError
 from foreseg.runtime.console import log
 
 Data: TypeAlias = str | os.PathLike[str] | Split | Pairs
-"""A folder, a YAML or COCO file, a `Split`, or an indexable data set of (image, mask) pairs."""
+"""A folder, a YAML or annotation file, a `Split`, or an indexable data set of (image, mask) pairs."""
 
 SplitName: TypeAlias = Literal["train", "val", "test", "all"]
 
@@ -120,7 +121,7 @@ def scan_dataset(
     findings = scan.findings
     with findings.collecting(), open_stats_cache(scan.source) as cache:
         if isinstance(data, str | os.PathLike):
-            folder = open_folder(Path(data), findings)
+            folder = open_folder(Path(data), findings, names or ())
             config, listing = folder.config, list_folder(folder)
         else:
             config, listing = DataConfig(), list_pairs(data)
@@ -131,6 +132,8 @@ def scan_dataset(
         split = _split_to_score(listing, config) if wanted == "scored" else wanted
         entries = listing.entries if split == "test" else _without_test_split(listing, findings)
         scan.classes, scan.checked = labeller.label(entries)
+        if is_path and not listing.exact_edges:
+            scan.checked = settle_empty_masks(scan.checked, config, scan.source, findings)
         for item in scan.checked:
             for text, share in item.notes.items():
                 findings.note_file(text, item.sample.name, share)

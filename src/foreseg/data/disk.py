@@ -60,12 +60,12 @@ def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
         return path.read_bytes()
 
 
-def contains_any(path: Path, *markers: bytes) -> bool:
-    """Whether any of `markers` is in the first or last MiB of a file: a cheap format test."""
+def contains_any(path: Path, *markers: bytes, whole: bool = False) -> bool:
+    """Whether any of `markers` is in a file, or just in its first or last MiB: a format test."""
     if not path.is_file():
         return False
     with reading(path), path.open("rb") as file:
-        ends = file.read(2**20)
+        ends = file.read(MAX_FILE_BYTES if whole else 2**20)
         file.seek(max(len(ends), path.stat().st_size - 2**20))
         ends = (ends + file.read()).replace(b"\0", b"")  # lets UTF-16 reach read_text's error
     return any(marker in ends for marker in markers)

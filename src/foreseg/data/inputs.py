@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from foreseg.data.config import DataConfig
-from foreseg.data.findings import Findings
 from foreseg.data.images import as_rgb, find_images, read_image
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.mask_folders import MASK_SUFFIX
+from foreseg.data.readers.looks import mask_like
+from foreseg.data.readers.mask_folders import pair_files
+from foreseg.data.readers.matching import PLAIN
+from foreseg.data.readers.words import MASK_SUFFIX
 from foreseg.data.sample import RgbImage
 from foreseg.errors import ForesegError
 from foreseg.runtime.console import log
@@ -46,19 +47,17 @@ def rgb_of(image: Any) -> RgbImage:
 
 
 def find_input_images(path: Path) -> list[Path]:
-    """`find_images` without a data set's masks: those in a folder of labels, or as a_mask.png."""
+    """`find_images` without a data set's masks: those that are named or paired as masks."""
     files = find_images(path)
     if not path.is_dir():
         return files
-    stems = {(file.parent, file.stem) for file in files}
-    folder = Folder(path, files, DataConfig(), None, Findings())
-    has_mask_folders = {"images", "masks"} <= {folder.parse(file).role for file in files}
-
-    def is_label(file: Path) -> bool:
-        if (match := MASK_SUFFIX.fullmatch(file.stem)) and (file.parent, match[1]) in stems:
-            return True
-        return has_mask_folders and folder.parse(file).role != "images"
-
-    if labels := set(filter(is_label, files)):
+    folder = Folder(path, files)
+    matches, _, lone = pair_files(folder)
+    masks = [*lone, *(match.labels.file for match in matches)]
+    flat = mask_like(masks, folder.looks_like_mask) if len(masks) < len(files) else set()
+    named = {
+        m.labels.file for m in matches if m.form != PLAIN and MASK_SUFFIX.fullmatch(m.labels.stem)
+    }
+    if labels := flat | named:
         log.info(f"Left out as labels of the other images: {len(labels)}, such as {min(labels)}.")
     return [file for file in files if file not in labels]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foreseg.data.config import CONFIG_FILE
-from foreseg.data.findings import Findings, some
+from foreseg.data.findings import Findings, question, some
 from foreseg.data.mask_stats import MaskStats
 from foreseg.data.names import (
     BACKGROUND_NAME,
@@ -161,7 +161,10 @@ class CodeAssigner:
         nonzero = self.codes - {0, COLOUR}
         if classes or self.given_names:  # unnamed greys may be anti-aliasing, which is tested later
             nonzero -= set(range(32, 255)) - names.keys()
-        if nonzero and nonzero <= (_WHITES | {_ON}) - names.keys():
+        is_binary = nonzero and nonzero <= _WHITES | {_ON}
+        if is_binary and (declared := self._black_is_a_class(names)):
+            return declared | dict.fromkeys(nonzero, declared[max(declared)])
+        if is_binary and nonzero.isdisjoint(names):
             name = self._only_class(classes)
             self.findings.assumptions.append(
                 f"The masks are binary: 0 is background and 255 (white) is {name!r}."
@@ -178,6 +181,23 @@ class CodeAssigner:
             names = {0: BACKGROUND_NAME} | names
         self._check_white(names)
         return names | ({_ON: self._only_class(classes)} if _ON in self.codes else {})
+
+    def _black_is_a_class(self, names: dict[int, str]) -> dict[int, str] | None:
+        """The names of off and on in binary masks, if the list gives 0 to a class."""
+        ids = {code: name for code, name in names.items() if code < COLOUR}
+        if not is_foreground(ids.get(0, BACKGROUND_NAME)) or len(ids) > 2 or COLOUR in names:
+            return None
+        if self.label_map.positional and all(map(is_foreground, ids.values())):
+            return None  # names alone, which say nothing of values
+        if len(ids) == 2 and not self.label_map.positional:
+            return ids
+        raise question(
+            f"{self.label_map.source}: gives 0 to {ids[0]!r}, and the masks are black and white.",
+            {
+                f"{ids[0]} is {shade}": {"classes": {code: ids[0], 255 - code: BACKGROUND_NAME}}
+                for shade, code in [("white", 255), ("black", 0)]
+            },
+        )
 
     def _only_class(self, classes: list[str]) -> str:
         wanted = set(map(class_key, self.given_names))

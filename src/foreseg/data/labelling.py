@@ -40,6 +40,8 @@ class CheckedSample:
     pixels: dict[int, int]
     """By class index, `IGNORE` included."""
     notes: dict[str, float]
+    is_empty: bool
+    """Whether nothing at all was drawn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +134,8 @@ class Labeller:
             image_digest=stats.image_digest,
             mask_digest=digest(stats.values_digest, list(table.items())),
         )
-        return CheckedSample(sample, entry.split, dict(pixels), notes)
+        is_empty = list(table.values()) == [BACKGROUND]
+        return CheckedSample(sample, entry.split, dict(pixels), notes, is_empty)
 
     def _check_antialiasing(self, mapped: _Mapped, labels: list[int]) -> None:
         """Refuse values without a class, unless they are what anti-aliasing leaves."""

@@ -27,6 +27,12 @@ class Entry:
     """How messages refer to the labels."""
     inputs: tuple[object, ...] | None
     """The cache key: the paths and plain values that the labels depend on. `None` if unknown."""
+    document: Path | None = None
+    """The annotation file, if it lists many images."""
+
+    @property
+    def files(self) -> list[Path]:
+        return [item for item in (self.image, *(self.inputs or ())) if isinstance(item, Path)]
 
 
 @dataclass(frozen=True)
@@ -37,3 +43,5 @@ class Listing:
     """Whether a val split stays one even when it is the only split."""
     exact_edges: bool = False
     """Whether the masks are known not to be smoothed, as a benchmark's are."""
+    has_own_splits: bool = False
+    """Whether the format itself has said all there is to say about the splits."""

@@ -1,7 +1,9 @@
 """Decoding mask files and arrays to exactly the values that they store."""
 
+import io
 from dataclasses import dataclass, field
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, Literal
 
 import numpy as np
@@ -36,13 +38,35 @@ class RawMask:
 
 
 def read_mask_file(path: Path, size: Size) -> RawMask:
+    return match_size(decode_mask(path), size, path)
+
+
+def decode_mask(path: Path) -> RawMask:
+    if path.suffix.lower() == ".npy":
+        return as_raw_mask(_load_array(path), path)
     with open_image(read_bytes(path), path) as image:
         if any(";16" in str(tile.args) for tile in image.tile) and image.mode.startswith("RGB"):
             raise ForesegError(
                 f"{path}: has 16 bits in each of several channels, which cannot be read "
                 "exactly. Save it with one channel."
             )
-        return match_size(as_raw_mask(image, path), size, path)
+        return as_raw_mask(image, path)
+
+
+def _load_array(path: Path) -> NDArray[Any]:
+    try:
+        array = np.lib.format.read_array(io.BytesIO(read_bytes(path)), allow_pickle=False)
+    except (ValueError, MemoryError, OverflowError, TokenError, SyntaxError) as error:
+        raise ForesegError(
+            f"{path}: is damaged, or holds Python objects. Save the ids with `numpy.save`."
+        ) from error
+    is_colour = array.ndim == 3 and array.shape[2] == 3 and array.dtype == np.uint8
+    if np.squeeze(array).ndim > 2 and not (is_colour and array.max(initial=0) > 1):
+        raise ForesegError(
+            f"{path}: has the shape {array.shape}. Save one id for each pixel; `argmax` gives "
+            "those from one layer for each class."
+        )
+    return array
 
 
 def match_size(raw: RawMask, size: Size, where: object) -> RawMask:

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from foreseg.data.mask_files import encode, encode_mask
 from foreseg.data.sample import Mask, RgbImage
-from foreseg.runtime.files import write_file
+from foreseg.runtime.outputs import Outputs
 
 CLASSES = ("background", "house", "tree", "car", "balloon", "kite")
 SIDE = 128
@@ -53,14 +53,20 @@ def draw_scene(rng: np.random.Generator) -> tuple[RgbImage, Mask]:
 def write_scenes(folder: Path, train: int, val: int, seed: int = 0) -> None:
     """Write a fully labelled data set in the plain layout."""
     rng = np.random.default_rng(seed)
-    write_file(folder / "classes.txt", "\n".join([*CLASSES, ""]).encode())
+    outputs = Outputs()
+
+    def write(path: Path, content: bytes) -> None:
+        if not (path.is_file() and path.read_bytes() == content):
+            outputs.write(path, content)
+
+    write(folder / "classes.txt", "\n".join([*CLASSES, ""]).encode())
     for split, count in ("train", train), ("val", val):
         for number in range(count):
             image, mask = draw_scene(rng)
             name = f"{split}/{split}{number:04}.png"
             png = encode(Image.fromarray(image), "PNG", compress_level=1)
-            write_file(folder / "images" / name, png)
-            write_file(folder / "masks" / name, encode_mask(mask, len(CLASSES)))
+            write(folder / "images" / name, png)
+            write(folder / "masks" / name, encode_mask(mask, len(CLASSES)))
 
 
 def _colour(hue: float, saturation: float, value: float, rng: np.random.Generator) -> np.ndarray:

@@ -28,7 +28,7 @@ class CheckResult:
     notes: list[str]
     """Assumptions and warnings."""
     files: dict[str, list[str]]
-    """For each note about single files, the files that it applies to."""
+    """For each note about single files, and each reason to pass files over, those files."""
     problems: list[str]
     sheet: str
     """The path of the HTML page of overlays."""
@@ -45,7 +45,7 @@ def summarise(scan: DatasetScan, sheet: Path) -> CheckResult:
         class_images={name: images[index] for index, name in enumerate(scan.classes)},
         ignored_pixels=pixels[IGNORE],
         notes=[text for _, text in scan.findings.messages()],
-        files=dict(scan.findings.file_notes),
+        files={**scan.findings.file_notes, **scan.findings.passed_over},
         problems=list(dict.fromkeys(scan.findings.problems)),
         sheet=str(sheet),
     )

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from foreseg.data.config import DataConfig
 from foreseg.data.disk import existing, read_bytes, walk
 from foreseg.data.documents import read_json
 from foreseg.data.findings import Findings
@@ -17,7 +16,7 @@ from foreseg.data.inputs import find_input_images
 from foreseg.data.names import BACKGROUND_NAME
 from foreseg.data.readers import list_folder
 from foreseg.data.readers.folder import Folder, open_folder
-from foreseg.data.readers.mask_folders import MASK_SUFFIX
+from foreseg.data.readers.words import MASK_SUFFIX
 from foreseg.data.resizing import Size
 from foreseg.data.sample import BACKGROUND, RgbImage, Sample, Split
 from foreseg.errors import ForesegError
@@ -67,7 +66,10 @@ def open_all_images(data: str | Path | Split) -> tuple[Sample, ...]:
         if folder.annotation_file:
             raise
     images = {entry.image: entry.name for entry in entries}
-    is_all_listed = entries and not findings.problems and not findings.file_notes
+    left_out = (name for names in findings.passed_over.values() for name in names)
+    is_all_listed = (
+        entries and not findings.problems and not any(map(is_image, map(Path, left_out)))
+    )
     if not (is_all_listed or folder.annotation_file) and (folder.images or not entries):
         images |= {file: file.name for file in find_input_images(folder.root)}
     return _open_images([(name, image) for image, name in images.items()], str(data))
@@ -104,7 +106,7 @@ def find_label_like(path: Path) -> Path | None:
     """
     root = path if existing(path).is_dir() else path.parent
     files = list(walk(path)) if path.is_dir() else [path]
-    folder = Folder(root, files, DataConfig(), None, Findings())
+    folder = Folder(root, files)
     stems = Counter(file.stem for file in folder.images)
 
     def is_label_like(file: Path) -> bool:

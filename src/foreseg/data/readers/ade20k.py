@@ -9,7 +9,8 @@ from foreseg.data.limits import MAX_TABLE_BYTES
 from foreseg.data.listing import Listing
 from foreseg.data.names import BACKGROUND_NAME, LabelMap
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.mask_folders import pair_masks
+from foreseg.data.readers.mask_folders import Pairing, entries
+from foreseg.data.readers.pairing import match_by_name
 
 
 def read(folder: Folder) -> Listing | None:
@@ -21,8 +22,10 @@ def read(folder: Folder) -> Listing | None:
     images, masks = folder.images_in(root / "images"), folder.images_in(root / "annotations")
     if not masks:
         return None
-    entries = pair_masks(replace(folder, root=root, configured=label_map), images, masks)
-    return Listing("ade20k", list(entries), fixed_splits=True, exact_edges=True)
+    folder.use(tables[0])
+    inner = replace(folder, root=root, files=images + masks, configured=label_map)
+    listed = entries(inner, Pairing(match_by_name(inner, images, masks), images, masks))
+    return Listing("ade20k", listed, fixed_splits=True, exact_edges=True, has_own_splits=True)
 
 
 def _read_object_info(table: Path) -> LabelMap:

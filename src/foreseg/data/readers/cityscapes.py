@@ -1,7 +1,7 @@
-"""Cityscapes, with the 19 classes that its benchmark evaluates. The others are void."""
+"""Cityscapes' layout. Without a class list, the benchmark's 19 classes, and void for the rest."""
 
 from foreseg.data.listing import Listing
-from foreseg.data.names import VOID_NAME, LabelMap
+from foreseg.data.names import VOID_NAME, LabelMap, loose_key
 from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.pairing import mask_entry
 
@@ -12,10 +12,17 @@ def read(folder: Folder) -> Listing | None:
     ending = next(filter(folder.with_suffix, (_ALL_IDS, _TRAIN_IDS)), None)
     if ending is None:
         return None
-    label_map = folder.configured or _label_map(ending)
+    masks, benchmark = folder.with_suffix(ending), _label_map(ending)
+    label_map = folder.label_map_for(masks[0]) or benchmark
+    # A list that only repeats the benchmark's classes says nothing of their ids.
+    is_repeated = {loose_key(n) for _, n in label_map.names} >= {
+        name for _, name in benchmark.names if name != VOID_NAME
+    }
+    if is_repeated and not folder.configured and label_map.positional:
+        label_map = benchmark
     images = {file.stem.removesuffix("_leftImg8bit"): file for file in folder.images}
     entries = []
-    for mask in folder.with_suffix(ending):
+    for mask in masks:
         name, split = mask.name[: -len(ending)], folder.parse(mask).split
         if name in images:
             entries.append(mask_entry(name, split, images[name], mask, label_map))
@@ -23,10 +30,16 @@ def read(folder: Folder) -> Listing | None:
             folder.findings.problems.append(
                 f"{mask}: has no {name}_leftImg8bit.png. Unpack leftImg8bit next to gtFine."
             )
+    if label_map is not benchmark:
+        folder.pass_over(
+            (file for file in folder.images if "_gtfine_" in file.name.lower()),
+            "Other masks are left out",
+        )
+        return Listing("cityscapes", entries)
     folder.findings.assumptions.append(
         "Cityscapes has no background, so a background class without pixels is added."
     )
-    return Listing("cityscapes", entries, fixed_splits=True, exact_edges=True)
+    return Listing("cityscapes", entries, fixed_splits=True, exact_edges=True, has_own_splits=True)
 
 
 def _label_map(ending: str) -> LabelMap:

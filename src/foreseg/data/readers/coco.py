@@ -1,7 +1,6 @@
 """COCO JSON with polygons or run-length encoding (RLE). A crowd region counts as its class."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,9 +16,9 @@ from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import check_same_size
 from foreseg.data.names import LabelMap
 from foreseg.data.readers import shapes
-from foreseg.data.readers.folder import Folder, split_in
-from foreseg.data.readers.pairing import ALL_BACKGROUND
-from foreseg.data.readers.shapes import Rasteriser, Shape
+from foreseg.data.readers.folder import Folder
+from foreseg.data.readers.listed import ListedImage, listed_entries
+from foreseg.data.readers.shapes import Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
 from foreseg.runtime.grouping import grouped
@@ -27,83 +26,80 @@ from foreseg.runtime.grouping import grouped
 _PACKED_COUNTS = re.compile(r"(?:[P-o]{0,6}[0-O])+")
 
 
-class _Record(BaseModel):
+class CocoRecord(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)  # an id may be 7 here and "7" there
 
 
-class _Image(_Record):
+class _Image(CocoRecord):
     id: str
     file_name: str
     width: int | None = None
     height: int | None = None
 
 
-class _Category(_Record):
+class _Category(CocoRecord):
     id: int
     name: str
     supercategory: Any = None
 
 
-class _Annotation(_Record):
+class _Annotation(CocoRecord):
     image_id: str
     category_id: int
     segmentation: Any = None  # checked when it is drawn, so that each image has its own problem
     bbox: Any = None
 
 
-class _CocoFile(_Record):
+class CocoFile(CocoRecord):
     images: list[_Image]
     categories: list[_Category]
+
+
+class _InstancesFile(CocoFile):
     annotations: list[_Annotation]
 
 
-class _Polygons(_Record):
+class _Polygons(CocoRecord):
     segmentation: list[list[float]]
 
 
-class _RunLengths(_Record):
+class _RunLengths(CocoRecord):
     size: tuple[int, int]
     counts: list[NonNegativeInt] | str
 
 
-class _Box(_Record):
+class _Box(CocoRecord):
     bbox: tuple[float, float, float, float]
 
 
 def read(folder: Folder) -> Listing | None:
-    files = [folder.annotation_file] if folder.annotation_file else folder.with_suffix(".json")
+    files = folder.documents(".json")
     documents = {}
     # COCO's own download has captions and keypoints next to the instances.
     for file in [file for file in files if file.name.startswith("instances")] or files:
         if not contains_any(file, b'"annotations"', b'"file_name"'):
             continue
         content = read_json(file)
-        if _has_segmentations(content):
-            documents[file] = validated(_CocoFile, content, file)
-        elif isinstance(content, dict) and "images" in content:
-            folder.findings.note_file("A COCO file without polygons or RLE is left out", file.name)
+        if _annotated_with(content, "segmentation"):
+            documents[file] = validated(_InstancesFile, content, file)
+        elif _annotated_with(content, "bbox"):
+            folder.pass_over([file], "COCO files without polygons or RLE are left out")
     if not documents:
         return None
     folder.refuse_configured_classes("COCO")
     entries = [e for file, found in documents.items() for e in _entries(folder, file, found)]
-    listed = {entry.image for entry in entries}
-    for image in [] if folder.annotation_file else folder.images:
-        if image not in listed and folder.parse(image).split != "test":
-            folder.findings.note_file("An image that has no COCO labels is left out", image.name)
     return Listing("coco", entries)
 
 
-def _has_segmentations(content: Any) -> bool:
+def _annotated_with(content: Any, key: str) -> bool:
     annotations = content.get("annotations") if isinstance(content, dict) else None
     return isinstance(annotations, list) and any(
-        isinstance(annotation, dict) and annotation.get("segmentation")
-        for annotation in annotations
+        isinstance(annotation, dict) and annotation.get(key) for annotation in annotations
     )
 
 
-def _entries(folder: Folder, file: Path, document: _CocoFile) -> Iterator[Entry]:
-    names = _class_names(file, document)
-    rasteriser = Rasteriser(file, names.values(), folder.config.priority)
+def _entries(folder: Folder, file: Path, document: _InstancesFile) -> list[Entry]:
+    names = class_names(file, document, {each.category_id for each in document.annotations})
     by_image = grouped(document.annotations, lambda annotation: annotation.image_id)
 
     def read_shapes(record: _Image, where: str, size: Size) -> list[Shape]:
@@ -121,23 +117,14 @@ def _entries(folder: Folder, file: Path, document: _CocoFile) -> Iterator[Entry]
         folder.findings.problems.append(
             f"{file}: annotates image id {image_id}, which it does not list."
         )
-    split = split_in(file.stem) or folder.parse(file).split
-    for record in document.images:
-        with folder.findings.collecting():
-            image = folder.find_image(record.file_name, file, split)
-            if image is None:
-                raise ForesegError(f"{file}: its image {record.file_name} is not in {folder.root}.")
-            (own_split, _, name), where = folder.parse(image), f"{file}, {record.file_name}"
-            if record.id not in by_image:
-                if folder.config.without_labels == "skip":
-                    continue
-                folder.findings.note_file(ALL_BACKGROUND, name)
-            read = partial(read_shapes, record, where)
-            yield rasteriser.entry(name, split or own_split, image, where, read, file, record.id)
+    listed = (
+        ListedImage(image.file_name, partial(read_shapes, image), image.id, image.id in by_image)
+        for image in document.images
+    )
+    return listed_entries(folder, file, names.values(), listed)
 
 
-def _class_names(file: Path, document: _CocoFile) -> dict[int, str]:
-    used = {annotation.category_id for annotation in document.annotations}
+def class_names(file: Path, document: CocoFile, used: set[int]) -> dict[int, str]:
     parents = [category.supercategory for category in document.categories]
     # Roboflow lists the project itself as category 0, often under the name of a real class.
     categories = [

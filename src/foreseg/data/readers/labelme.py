@@ -3,7 +3,7 @@
 import base64
 import math
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Literal
 
 import numpy as np
@@ -17,7 +17,7 @@ from foreseg.data.images import as_rgb, open_image
 from foreseg.data.listing import Listing
 from foreseg.data.masks import check_same_size
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.pairing import apply_split_lists, without_labels
+from foreseg.data.readers.pairing import match_by_name, without_labels
 from foreseg.data.readers.shapes import Rasteriser, Region, Shape, checked_points
 from foreseg.data.resizing import Size
 from foreseg.data.sample import RgbImage
@@ -54,30 +54,31 @@ def read(folder: Folder) -> Listing | None:
         return None
     folder.refuse_configured_classes("LabelMe")
     names: set[str] = set()
-    images: dict[Path, Path | None] = {}
-    labelled = set()
-    stems = {file.with_suffix(""): file for file in folder.images}
+    written: dict[Path, _LabelMeFile] = {}
+    beside = {file.with_suffix(""): file for file in folder.images}
+    files = [file for file in files if file.with_suffix("") in beside or _is_labelme(file)]
     for file in files:
-        beside = stems.get(file.with_suffix(""))
-        if not beside and not _is_labelme(file):
-            continue
-        labelled.add(beside)
         with folder.findings.collecting():
             document = _open(file)
             names.update(shape.label for shape in document.shapes)
-            images[file] = _find_image(folder, file, document, beside)
+            is_embedded = document.image_data and "yes"
+            written[file] = document.model_copy(update={"shapes": [], "image_data": is_embedded})
+    photos = [file for file in folder.images if folder.parse(file).role != "masks"]
+    matches = [m for m in match_by_name(folder, photos, files) if len(m.images) == 1]
+    # Renaming the pairs leaves `imagePath` stale, so where all files have a namesake it counts.
+    namesakes = {m.labels.file: m.image.file for m in matches if len(matches) == len(files)}
     rasteriser = Rasteriser(folder.root, sorted(names), folder.config.priority)
-    entries = []
-    for file, found in images.items():
-        split, _, name = folder.parse(found or file)
-        split = split or folder.parse(file).split
-        source = found or partial(_read_embedded, file)
-        entries.append(rasteriser.entry(name, split, source, file, partial(_read_shapes, file)))
-    labelled.update(images.values())
-    for image in folder.images:
-        if image not in labelled and folder.parse(image).role != "masks":
-            entries += without_labels(folder, image, default="skip")
-    return Listing("labelme", apply_split_lists(folder, entries))
+    entries, labelled = [], []
+    for file, document in written.items():
+        with folder.findings.collecting():
+            namesake = beside.get(file.with_suffix("")) or namesakes.get(file)
+            found = _find_image(folder, file, document, namesake)
+            labelled += [found] if found else []
+            split, _, name = folder.parse(found or file)
+            split = split or folder.parse(file).split
+            source = found or partial(_read_embedded, file)
+            entries.append(rasteriser.entry(name, split, source, file, partial(_read_shapes, file)))
+    return Listing("labelme", entries + without_labels(folder, photos, labelled, default="skip"))
 
 
 def _is_labelme(file: Path) -> bool:
@@ -85,12 +86,15 @@ def _is_labelme(file: Path) -> bool:
 
 
 def _find_image(
-    folder: Folder, file: Path, document: _LabelMeFile, beside: Path | None
+    folder: Folder, file: Path, document: _LabelMeFile, namesake: Path | None
 ) -> Path | None:
-    """The image file, or `None` if it is embedded. Renaming a pair leaves `imagePath` stale."""
-    if beside and not document.image_path.startswith(beside.stem + "."):
-        return beside
-    image = folder.find_image(document.image_path, file, folder.parse(file).split) or beside
+    """The image file, or `None` if it is embedded."""
+    if namesake and PureWindowsPath(document.image_path).stem != namesake.stem:
+        folder.findings.note_file(
+            "A JSON file labels the image of its own name, not that of its imagePath", file.name
+        )
+        return namesake
+    image = folder.find_image(document.image_path, file, folder.parse(file).split) or namesake
     if image is None and not document.image_data:
         raise ForesegError(f"{file}: its image {document.image_path} is not in {folder.root}.")
     return image

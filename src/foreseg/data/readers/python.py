@@ -12,7 +12,7 @@ from foreseg.data.documents import validated
 from foreseg.data.images import as_rgb
 from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import RawMask, as_raw_mask, match_size
-from foreseg.data.readers.folder import split_in
+from foreseg.data.readers.words import split_in
 from foreseg.data.resizing import Size
 from foreseg.data.sample import RgbImage
 from foreseg.errors import ForesegError

@@ -19,6 +19,7 @@ from foreseg.errors import ForesegError
 from foreseg.runtime.cache import digest
 
 Region = NDArray[np.bool_]
+Point = tuple[float, float]
 OVERLAP = "Where classes overlap, the one on top is kept"
 
 
@@ -29,6 +30,8 @@ class Shape(NamedTuple):
     area: float = 0
     """Smaller shapes lie on top. Shapes of equal area lie in the order given."""
     note: str = ""
+    layer: float = 0
+    """A higher layer lies on top, whatever the areas."""
 
 
 ReadShapes = Callable[[Size], list[Shape]]
@@ -80,8 +83,8 @@ class Rasteriser:
             notes[OVERLAP] = float(overlap.mean())
         return RawMask(values, "drawn", notes=notes)
 
-    def _z_order(self, shape: Shape) -> tuple[int, float]:
-        return self._ranks.get(class_key(shape.name), 0), -shape.area
+    def _z_order(self, shape: Shape) -> tuple[int, float, float]:
+        return self._ranks.get(class_key(shape.name), 0), shape.layer, -shape.area
 
 
 def checked_points(coordinates: object, size: Size, where: object) -> NDArray[np.float64]:
@@ -110,6 +113,20 @@ def polygons(name: str, outlines: list[NDArray[np.float64]], size: Size) -> Shap
     return run_lengths(name, coco_mask.merge(coco_mask.frPyObjects(drawable, *size)))
 
 
+def ellipse(
+    name: str, centre: Point, radii: Point, degrees: float, size: Size, where: object
+) -> Shape:
+    """Turned clockwise about its centre."""
+    angles, turn = np.linspace(0, 2 * np.pi, 180, endpoint=False), np.exp(1j * np.radians(degrees))
+    rim = complex(*centre) + turn * (radii[0] * np.cos(angles) + 1j * radii[1] * np.sin(angles))
+    return polygons(name, [checked_points(np.c_[rim.real, rim.imag], size, where)], size)
+
+
+def region(name: str, pixels: Region) -> Shape:
+    """Kept as run lengths, because an image may have many."""
+    return run_lengths(name, coco_mask.encode(np.asfortranarray(pixels, np.uint8)))
+
+
 def run_lengths(name: str, code: Any) -> Shape:
     return Shape(name, partial(decode_run_lengths, code), float(coco_mask.area(code)))
 
@@ -123,5 +140,5 @@ def box(left: float, top: float, width: float, height: float, size: Size, where:
     right, bottom = left + width, top + height
     corners = checked_points([left, top, right, top, right, bottom, left, bottom], size, where)
     return polygons(VOID_NAME, [corners], size)._replace(
-        area=np.inf, note="An object has a box but no outline, so the box is ignored"
+        layer=-np.inf, note="An object has a box but no outline, so the box is ignored"
     )

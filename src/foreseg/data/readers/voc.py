@@ -6,9 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from foreseg.data.listing import Entry, Listing
-from foreseg.data.names import BACKGROUND_NAME, VOID_NAME, LabelMap, class_key, colour_code
-from foreseg.data.readers.folder import Folder, split_in
-from foreseg.data.readers.pairing import mask_entry, read_split_list, without_labels
+from foreseg.data.masks import decode_mask
+from foreseg.data.names import (
+    BACKGROUND_NAME,
+    VOID_NAME,
+    LabelMap,
+    class_key,
+    colour_code,
+    is_foreground,
+)
+from foreseg.data.readers.folder import Folder
+from foreseg.data.readers.looks import spaced
+from foreseg.data.readers.pairing import mask_entry, without_labels
+from foreseg.data.readers.splits import read_split_list
+from foreseg.data.readers.words import split_in
 from foreseg.errors import ForesegError
 from foreseg.runtime.grouping import grouped
 
@@ -28,22 +39,22 @@ def read(folder: Folder) -> Listing | None:
         for depth, part in enumerate(file.parts)
         if part in (*_MASKS, _AUGMENTED_MASKS) and depth >= len(folder.root.parts)
     }
-    if not roots:
+    if not (all_roots := roots):
         return None
     if len(roots) > 1 and (latest := {root for root in roots if root.name == "VOC2012"}):
         folder.findings.assumptions.append("Of the VOC years here, only VOC2012 is read.")
         roots = latest
     voc_roots = [_VocRoot(folder, root, alone=len(roots) == 1) for root in sorted(roots)]
-    for other in sorted({image.parent for image in folder.images}):
-        if not any(map(other.is_relative_to, roots)):
-            folder.findings.note_file(
-                "A folder of images outside the VOC layout is left out", other
-            )
     entries = [entry for voc_root in voc_roots for entry in voc_root.entries()]
+    photos = {file for each in voc_roots for files in each.images.values() for file in files}
+    inside = {file for root in all_roots for file in folder.images_in(root)} - photos
+    folder.pass_over(
+        inside - folder.accounted.keys(), "Other pictures in the VOC layout are left out"
+    )
     if folder.named("labelmap.txt"):
-        return Listing("cvat", entries)
+        return Listing("cvat", entries, has_own_splits=True)
     is_pascal = all(voc_root.label_map is _PASCAL for voc_root in voc_roots)
-    return Listing("voc", entries, fixed_splits=is_pascal, exact_edges=is_pascal)
+    return Listing("voc", entries, is_pascal, exact_edges=is_pascal, has_own_splits=True)
 
 
 def _colour(index: int) -> int:
@@ -89,8 +100,13 @@ class _VocRoot:
         """People put their own classes in VOC's layout, so the layout alone proves nothing."""
         if all(re.fullmatch(r"(20\d\d_)\d{6}", key) for key in self.masks | self.augmented):
             return _PASCAL
-        if not re.fullmatch(r"voc(devkit|\d{4})?", self.root.absolute().name.lower()):
+        is_called_voc = re.fullmatch(r"voc(devkit|\d{4})?", self.root.absolute().name.lower())
+        given = filter(is_foreground, self.folder.given_names)
+        if not is_called_voc or not set(map(class_key, given)) <= set(_CLASSES.split()):
             return LabelMap()
+        masks = spaced([files[0] for files in (self.augmented | self.masks).values()], 8)
+        if not any((decode_mask(mask).values == 255).any() for mask in masks):
+            return LabelMap()  # PASCAL's objects have a void rim
         self.folder.findings.assumptions.append(
             f"{self.root} has no classes.txt, so its classes are taken to be PASCAL VOC's."
         )
@@ -105,12 +121,12 @@ class _VocRoot:
                 with self.folder.findings.collecting():
                     yield self._entry(split, self.images.get(key, []), masks[key])
         if self.label_map is not _PASCAL:  # most of VOC's images are for its other tasks
-            for key in sorted(self.images.keys() - self.masks.keys() - self.augmented.keys()):
-                yield from without_labels(self.folder, self.images[key][0], default="skip")
-        for key in sorted(self.masks.keys() - set().union(*splits.values())):
-            self.folder.findings.note_file(
-                "A mask in no split's list is left out", self.masks[key][0]
-            )
+            unlabelled = self.images.keys() - self.masks.keys() - self.augmented.keys()
+            images = [self.images[key][0] for key in sorted(unlabelled)]
+            yield from without_labels(self.folder, images, [], default="skip")
+        unlisted = self.masks.keys() - set().union(*splits.values())
+        files = (self.masks[key][0] for key in unlisted)
+        self.folder.pass_over(files, "Masks in no split's list are left out")
 
     def _entry(self, split: str, images: list[Path], masks: list[Path]) -> Entry:
         if not images:
@@ -138,6 +154,7 @@ class _VocRoot:
             )
         if augmented:
             lists["train"] = augmented[0]
+        self.folder.use(*(f for f in self.folder.named("default.txt") if self.root in f.parents))
         if self.label_map is _PASCAL:
             lists.pop("test", None)  # its labels are not public
         splits = {split: read_split_list(self.folder, f, labelled) for split, f in lists.items()}

@@ -1,72 +1,134 @@
 """YOLO segmentation: a text file for each image, with a class and a polygon on each line."""
 
-from functools import partial
-from pathlib import Path
+import os
+import re
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from foreseg.data.class_lists import CLASS_LISTS
-from foreseg.data.config import ClassNames, label_map_of
+from foreseg.data.config import ClassNames, NameList, label_map_of
 from foreseg.data.disk import read_lines
 from foreseg.data.documents import read_yaml, validated
 from foreseg.data.findings import some
-from foreseg.data.listing import Listing
-from foreseg.data.names import LabelMap, class_key
+from foreseg.data.listing import Entry, Listing
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.pairing import apply_split_lists, pair, without_labels
+from foreseg.data.readers.matching import Match
+from foreseg.data.readers.pairing import decided, match_by_name, without_labels
 from foreseg.data.readers.shapes import Rasteriser, Shape
+from foreseg.data.readers.splits import divide_as_declared
+from foreseg.data.readers.words import SPLITS, Folders, tags
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
 from foreseg.runtime.cache import digest
+from foreseg.runtime.grouping import grouped
 
 
 class _DataYaml(BaseModel):
     names: ClassNames
+    path: str = ""
+    train: NameList = []
+    val: NameList = Field([], validation_alias=AliasChoices("val", "valid", "validation"))
+    test: NameList = []
+    kpt_shape: object = None
 
 
 def read(folder: Folder) -> Listing | None:
     images = [file for file in folder.images if folder.parse(file).role != "masks"]
-    if len(images) < len(folder.images) and folder.config.layout != "yolo":
-        return None  # mask files are the more exact labels
-    labels = _label_files(folder, images)
-    if not labels:
-        return None
-    names = dict(_label_map(folder, labels[0]).names)
-    rasteriser = Rasteriser(folder.root, names.values(), folder.config.priority)
     images = [file for file in images if folder.parse(file).role == "images"] or images
-    entries = []
-    for image, found in pair(folder, images, labels):
-        split, _, name = folder.parse(image)
-        for file in found:
-            read_shapes = partial(_read_shapes, file, names)
-            entries.append(rasteriser.entry(name, split, image, file, read_shapes, digest(names)))
-        if not found:
-            entries += without_labels(folder, image, default="background")
-    return Listing("yolo", apply_split_lists(folder, entries))
-
-
-def _label_files(folder: Folder, images: list[Path]) -> list[Path]:
-    """The text files in labels/, or else those with the name of an image."""
     texts = [file for file in folder.with_suffix(".txt") if file.name.lower() not in CLASS_LISTS]
-    names = {class_key(folder.parse(image).name) for image in images} if texts else set()
-    matching = [file for file in texts if class_key(folder.parse(file).name) in names]
-    if not matching:
-        return []
-    return [file for file in texts if folder.parse(file).role == "masks"] or matching
+    matches = match_by_name(folder, images, texts) if texts else []
+    if not matches:
+        return None
+    labels = [file for file in texts if folder.parse(file).role == "masks"]
+    if in_labels := set(labels):
+        matches = [match for match in matches if match.labels.file in in_labels]
+    labelled = {image.file for match in matches for image, _ in match.images}
+    blank = without_labels(folder, images, labelled, default="background")
+    matches = decided(folder, matches, labels)
+    descriptions = _find_descriptions(folder)
+
+    @cache
+    def nearest(folders: Folders) -> Path | None:
+        above = [f for f in descriptions if folders[: len(own := folder.folders(f))] == own]
+        anywhere = descriptions if len(descriptions) == 1 else [None]
+        return max(above, key=lambda file: len(file.parts), default=next(iter(anywhere)))
+
+    entries = []
+    for yaml, own in grouped(matches, lambda match: nearest(match.labels.folders)).items():
+        description = descriptions[yaml] if yaml else None
+        found = list(_entries(folder, own, yaml, description))
+        found += [entry for entry in blank if nearest(folder.folders(entry.files[0])) == yaml]
+        if yaml and description and not folder.config.splits:
+            declared = _declared_splits(folder, yaml, description)
+            found = divide_as_declared(folder, found, declared, yaml.name)
+        entries += found
+    return Listing("yolo", entries)
 
 
-def _label_map(folder: Folder, label: Path) -> LabelMap:
-    for file in [] if folder.configured else folder.with_suffix(".yaml", ".yml"):
+def _find_descriptions(folder: Folder) -> dict[Path, _DataYaml]:
+    """The data.yaml files. Each applies to the folders below its own."""
+    found = {}
+    for file in folder.with_suffix(".yaml", ".yml"):
         if isinstance(content := read_yaml(file), dict) and "names" in content:
-            return label_map_of(file, validated(_DataYaml, content, file).names)
-    if label_map := folder.label_map_for(label):
-        return label_map
-    raise ForesegError(
-        f"{folder.root}: has YOLO labels but no class names. Add its data.yaml, or a classes.txt "
-        "with one name a line from class 0."
-    )
+            given = {key: value for key, value in content.items() if value not in ("", "null")}
+            found[file] = validated(_DataYaml, given, file)
+    for first, *others in grouped(found, lambda file: file.parent).values():
+        if other := next((file for file in others if found[file] != found[first]), None):
+            raise ForesegError(
+                f"{first} and {other.name} describe the same folder. Give one of them as the data."
+            )
+    folder.use(*found)
+    return found
+
+
+def _entries(
+    folder: Folder, matches: list[Match], yaml: Path | None, description: _DataYaml | None
+) -> Iterator[Entry]:
+    if description and description.kpt_shape:
+        raise ForesegError(
+            f"{yaml}: has `kpt_shape`, so its labels are keypoints and not outlines. Export them "
+            "for segmentation."
+        )
+    declared = folder.configured or (description and label_map_of(yaml, description.names))
+    by_list = grouped(matches, lambda match: declared or folder.label_map_for(match.labels.file))
+    for label_map, own in by_list.items():
+        if not label_map:
+            raise ForesegError(
+                f"{folder.root}: has YOLO labels but no class names. Add its data.yaml, or a "
+                "classes.txt with one name a line from class 0."
+            )
+        names = dict(label_map.names)
+        rasteriser, key = (
+            Rasteriser(folder.root, names.values(), folder.config.priority),
+            digest(names),
+        )
+        for match in own:
+            (split, _, name), file = folder.parse(match.image.file), match.labels.file
+            read_shapes = partial(_read_shapes, file, names)
+            yield rasteriser.entry(name, split, match.image.file, file, read_shapes, key)
+
+
+def _declared_splits(folder: Folder, yaml: Path, description: _DataYaml) -> dict[str, list[Path]]:
+    """The folders and lists that are here. A path may be another machine's, or start with `..`."""
+    is_inside = yaml.is_relative_to(folder.root)
+    bases = [yaml.parent, folder.root] if is_inside else [folder.root]
+    bases.insert(0, bases[0] / PureWindowsPath(description.path).name)
+
+    def find(written: str) -> Path | None:
+        parts = [part for part in re.split(r"[\\/]", written) if part not in ("", ".", "..")]
+        tails = [parts[start:] for start in range(len(parts))]
+        if len(parts) > 1 and tags(parts[-1]) == {"images"}:
+            tails.pop()  # that name alone does not say which split
+        paths = (base.joinpath(*tail) for tail in tails for base in bases)
+        return next(filter(os.path.exists, paths), None)
+
+    declared = {s: list(filter(None, map(find, getattr(description, s)))) for s in SPLITS}
+    return {split: paths for split, paths in declared.items() if paths}
 
 
 def _read_shapes(file: Path, names: dict[int, str], size: Size) -> list[Shape]:
