@@ -44,10 +44,13 @@ def write(root, files):
     for name, content in files.items():
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, dict):
+        if isinstance(content, dict | list):
             content = json.dumps(content)
         if isinstance(content, str):
             content = content.encode()
+        if path.suffix == ".npy" and isinstance(content, np.ndarray):
+            np.save(path, content)
+            continue
         if isinstance(content, np.ndarray):
             content = Image.fromarray(content)
         if isinstance(content, bytes):
@@ -85,6 +88,11 @@ def assert_reads(data, classes, *masks, names=None):
 
 def notes(data, names=None):
     return "\n".join(text for _, text in scan_dataset(data, names).findings.messages())
+
+
+def answers(data, names=None):
+    """Each foreseg.yaml that the refusal of `data` offers, as printed."""
+    return refusal(data, names).split("\n\n")[1:]
 
 
 def refusal(data, names=None):

@@ -4,13 +4,17 @@ What foreseg.yaml declares comes first, then what the names say, then what the p
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from foreseg.data.config import CONFIG_FILE
 from foreseg.data.findings import some
 from foreseg.data.listing import Entry, Listing
+from foreseg.data.masks import decode_mask
 from foreseg.data.names import LabelMap
 from foreseg.data.readers import layers
 from foreseg.data.readers.folder import Folder
@@ -89,6 +93,8 @@ def _pair(folder: Folder, roles: dict[Path, str]) -> Pairing:
     if not config.masks:
         masks = rest.get("masks", [])
     guessed = [] if config.masks else [each for each in unknown if each.file in flat]
+    if not any(_is_drawn_on(each.file) for each in guessed):  # blank pictures prove nothing
+        guessed = []
     found = match_files(groups, masks + guessed)
     matches = [match for match in map(_as_declared, found) if match]
     spare = {m.labels.file for m in found} | {i.file for m in found for i, _ in m.images}
@@ -107,6 +113,12 @@ def _pair(folder: Folder, roles: dict[Path, str]) -> Pairing:
         [each.file for group in in_use or groups for each in group if each.file not in spare],
         [f for f in lone if f not in pictures or folder.folders(f) in used_folders],
     )
+
+
+def _is_drawn_on(file: Path) -> bool:
+    with suppress(ForesegError):
+        return bool(np.ptp(decode_mask(file).values))
+    return False
 
 
 def _stems(folder: Folder) -> set[str]:
