@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -16,6 +17,17 @@ REAL_DATA = Path(os.environ.get("FORESEG_TEST_DATA", Path(__file__).parents[2] /
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_data: reads the data sets in $FORESEG_TEST_DATA")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports create stays for good, so the garbage collector need never visit it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # so that `-m real_data` sees the marker
@@ -54,6 +66,14 @@ def pytest_terminal_summary(terminalreporter, config):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FORESEG_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """No test cuts the power. Those about a failed or interrupted write bring their own `fsync`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @pytest.fixture(scope="session")

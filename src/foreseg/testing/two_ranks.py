@@ -27,7 +27,8 @@ def learn_later(settings: dict[str, Any], parent: Path, folder: Path) -> Tensors
 def on_two_ranks(settings: dict[str, Any], parent: Path, folder: Path) -> list[Tensors]:
     """Each rank's `learn_later`. Before it, they train a first model into `folder/first`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "torch._dynamo"])  # imported once for all methods
+    # Imported once for all methods, and not by each rank when it first needs them.
+    context.set_forkserver_preload([__name__, "torch._dynamo", "tensorboardX", "higra"])
     with ProcessPoolExecutor(2, context) as pool:
         jobs = [pool.submit(_work, rank, settings, parent, folder) for rank in range(2)]
         return [{k: torch.from_numpy(v) for k, v in job.result().items()} for job in jobs]
