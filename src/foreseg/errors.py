@@ -2,7 +2,7 @@
 
 import reprlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -34,7 +34,18 @@ class NothingToLearnError(Exception):
 
 
 class GateError(Exception):
-    """A model was written, but exceeds `max_drop` or `max_change`. The exit status is 1."""
+    """A model broke `max_drop`, `min_iou` or `max_change`. The exit status is 1.
+
+    Attributes:
+        verdict (Verdict): The figures and the problems. Its `model` is the rejected model's folder.
+    """
+
+    def __init__(self, message: str, verdict: Any) -> None:
+        super().__init__(message, verdict)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 def first_line(error: BaseException) -> str:

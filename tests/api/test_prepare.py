@@ -233,7 +233,7 @@ def test_the_paper_s_method_learns_its_auxiliary_classifier(scenes, photos, tmp_
     assert (model.settings.iterations_per_class, model.settings.auxiliary_classes) == (3, 4)
 
 
-def test_a_model_that_moved_too_far_is_written_and_fails(imported, tmp_path):
+def test_a_model_that_moved_too_far_is_rejected(imported, tmp_path):
     settings = {
         "method": "prelearn",
         "epochs": 2,
@@ -241,9 +241,11 @@ def test_a_model_that_moved_too_far_is_written_and_fails(imported, tmp_path):
         "later_lr": 0.05,
         "ample_share": 0,
     }
-    with pytest.raises(GateError, match=r"more than 0\.001%"):
+    with pytest.raises(GateError, match=r"more than 0\.001%") as caught:
         foreseg.prepare(imported, EVERYTHING, tmp_path / "new", max_change=0.001, **settings)
-    assert not np.array_equal(masks(tmp_path / "new", EVERYTHING), masks(imported, EVERYTHING))
+    assert list(tmp_path.iterdir()) == [tmp_path / "new.rejected"]
+    changed = masks(tmp_path / "new.rejected", EVERYTHING) != masks(imported, EVERYTHING)
+    assert caught.value.verdict.changed == pytest.approx(100 * changed.mean())
 
 
 def test_a_loaded_model_s_own_statistics_take_in_more_images(first_model, photos, tmp_path):

@@ -69,8 +69,9 @@ def test_a_failed_gate_ends_with_status_1_and_keeps_the_model(model, scenes, tmp
     forgetting = "--classes", "kite", "--method", "finetune", "--set", "later_lr=0.5"
     result = cli("add", model, scenes, "--out", tmp_path / "m", *forgetting, "--max-drop", 0)
     assert result.returncode == 1
-    assert "Failed: Old classes dropped by more than 0 points" in result.stderr
-    assert foreseg.load(tmp_path / "m").classes[-1] == "kite"
+    assert "points, more than 0." in result.stderr.partition("Failed:")[2]
+    assert not (tmp_path / "m").exists()
+    assert foreseg.load(tmp_path / "m.rejected").classes[-1] == "kite"
 
 
 @pytest.mark.parametrize("words", [["--quiet", "eval"], ["eval", "--quiet"]])

@@ -1,70 +1,24 @@
+import json
+import pickle
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
-from tiny import NEW, assert_same_model, split_of, tiny
+from tiny import NEW, assert_same_model, cli, split_of, tiny
 
 import foreseg
 from foreseg import GateError
 from foreseg.data import dataset, open_split
 from foreseg.methods.registry import find_method
 from foreseg.model.paired import predict_both
-from foreseg.model.review import Review, sample_for_review
+from foreseg.model.trials import in_folds, sample_for_review
 from foreseg.networks.frozen_vit import FrozenViT
 
 RED, GREEN, BLUE, GREY = (220, 30, 30), (30, 200, 30), (30, 30, 220), (128, 128, 128)
-
-
-def fixed_model(classes, prediction):
-    def map(items, read, finish):
-        return (finish(item, np.array([prediction], np.int16)) for item in items)
-
-    return SimpleNamespace(
-        description=SimpleNamespace(network_type=SimpleNamespace(frozen_features=False)),
-        classes=["background", *classes],
-        predictor=SimpleNamespace(map=map),
-    )
-
-
-def review(carved, **options):
-    before = fixed_model(["cat", "cow", "owl"], [1, 1, 1, 1, 2, 2, 2, 2, 0, 0])
-    after = fixed_model(["cat", "cow", "owl", "calf"], [1, 1, 1, 0, 2, 4, 4, 4, 4, 0])
-    truth = [[2, 2, 2, 2, 0, 1, 1, 1, 0, 0]]
-    split = split_of(["calf", "cat"], [(np.zeros((1, 10, 3), np.uint8), truth)])
-    return Review(before, after, split, carved, **options)
-
-
-def test_iou_where_there_are_labels_and_agreement_where_not():
-    found = review({})
-    assert found.rows == [
-        ("cat", 100, 75, None, "background 25%"),
-        ("cow", None, None, 25, "calf 75%"),
-        ("calf", None, 75, None, ""),
-    ]
-    assert found.unjudged == ["owl"]
-    assert [[row.name for row in found.failures(limit)] for limit in (10, 25, 80)] == [
-        ["cat", "cow"],
-        ["cow"],
-        [],
-    ]
-
-
-def test_a_declared_carving_is_shown_but_costs_nothing():
-    assert review({4: 2}).rows[1] == ("cow", None, None, 100, "calf 75% (intended)")
-
-
-def test_model_labelled_masks_judge_no_class():
-    found = review({}, model_labelled=True)
-    assert [found.cells(row) for row in found.rows] == [
-        ["cat", "75.0", "75.0", "background 25%"],
-        ["cow", "", "25.0", "calf 75%"],
-        ["calf", "75.0", "", ""],
-    ]
-    assert all(row.before is None for row in found.rows)
-    assert found.header == ("class", "match with its clusters", "agreement", "lost pixels to")
 
 
 def stripes(colours, labels, seed):
@@ -114,6 +68,7 @@ def test_old_objects_may_lie_unlabelled_in_the_new_images(lungs, tmp_path):
     assert "&lt;b&gt;rib" in page
     assert "<b>rib" not in page
     assert "data:image/jpeg" in page
+    assert str(tmp_path.parent) not in page
 
 
 def test_a_carved_class_takes_its_pixels_and_passes_the_gate_once_declared(lungs, tmp_path):
@@ -128,16 +83,127 @@ def test_a_carved_class_takes_its_pixels_and_passes_the_gate_once_declared(lungs
         foreseg.add(lungs, data, tmp_path / "other", carved={"left": "liver"})
 
 
-def test_the_gate_fails_a_model_that_forgets_and_keeps_it_for_inspection(tmp_path):
+def test_the_gate_fails_a_model_that_forgets_and_trains_it_only_once(tmp_path, capsys):
     colours = [GREY, RED, GREEN, BLUE]
     old = split_of(["lungs"], stripes(colours, [0, 1, 0, 0], seed=0))
     first = foreseg.train(old, tmp_path / "first", **METHODS["baseline"])
     new = split_of(["heart"], stripes(colours, [0, 0, 0, 1], seed=1))
     for test in None, old:
-        with pytest.raises(GateError, match="more than 20 points: lungs by"):
+        with pytest.raises(GateError, match=r"lungs dropped by .* more than 20"):
             foreseg.add(first, new, tmp_path / "new", method="finetune", max_drop=20, test=test)
-    assert foreseg.load(tmp_path / "new").classes[-1] == "heart"
-    assert "Failed: lungs" in (tmp_path / "new-review.html").read_text()
+    assert "Rejected" in (tmp_path / "new.rejected-review.html").read_text()
+    capsys.readouterr()
+    result = foreseg.add(first, new, tmp_path / "new", method="finetune")
+    assert result.verdict.passed is None
+    assert capsys.readouterr().err.splitlines()[1].startswith("lungs collapsed")
+    assert_same_model(result, tmp_path / "new.rejected")
+    assert not foreseg.load(result).description.rejected
+
+
+@pytest.fixture(scope="module")
+def organs(tmp_path_factory):
+    data = split_of(["lungs", "heart"], stripes([GREY, RED, GREEN, BLUE], [0, 1, 1, 2], seed=0))
+    return foreseg.train(data, tmp_path_factory.mktemp("organs") / "m", **METHODS["closed-form"])
+
+
+def ribs(count):
+    pairs = stripes([(240, 240, 0), RED, GREY, BLUE], [1, 0, 0, 0], seed=1)
+    return split_of(["rib"], list(pairs)[:count])
+
+
+def test_the_scores_of_few_images_are_those_of_models_that_lacked_each(organs, tmp_path):
+    data, confusion = ribs(3), 0
+    for left_out in data.samples:
+        others = replace(data, samples=tuple(s for s in data.samples if s != left_out))
+        alone = replace(data, samples=(left_out,))
+        model = foreseg.add(organs, others, tmp_path / left_out.name, test=alone)
+        confusion += foreseg.eval(model, alone).confusion
+    right, true, predicted = confusion[3, 3], confusion[3].sum(), confusion[:, 3].sum()
+    rib = foreseg.add(organs, data, tmp_path / "all").verdict.classes["rib"]
+    expected = [100 * right / total for total in (true + predicted - right, predicted, true)]
+    assert [rib.iou, rib.precision, rib.recall] == pytest.approx(expected, abs=0.1)
+
+
+def test_one_image_gives_no_estimate(organs, tmp_path):
+    result = foreseg.add(organs, ribs(1), tmp_path / "new")
+    assert result.verdict.classes["rib"].iou is None
+    assert "no estimate of the IoU of rib" in result.verdict.cautions[0]
+    assert pickle.loads(pickle.dumps(result)).verdict == result.verdict
+    assert (result, result / "model.json") == (tmp_path / "new", tmp_path / "new/model.json")
+    with pytest.raises(GateError, match=r"(?s)no estimate.*where it stays"):
+        foreseg.add(organs, ribs(1), result, min_iou=1)
+
+
+def test_test_data_of_old_classes_leaves_the_new_one_its_estimate(organs, tmp_path):
+    old = split_of(["lungs", "heart"], stripes([GREY, RED, GREEN, BLUE], [0, 1, 1, 2], seed=5))
+    verdict = foreseg.add(organs, ribs(3), tmp_path / "new", test=old, min_iou=30).verdict
+    assert (verdict.passed, verdict.images) == (True, 15)
+    assert verdict.classes["heart"].iou_before == foreseg.eval(organs, old).iou["heart"]
+
+
+def test_a_rejected_model_replaces_nothing_and_is_not_built_on(organs, tmp_path):
+    out, report = foreseg.add(organs, ribs(2), tmp_path / "m"), tmp_path / "verdict.json"
+    (tmp_path / "m.rejected").mkdir()
+    (tmp_path / "m.rejected/notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    left = split_of(["left"], stripes([GREY, RED, GREEN, BLUE], [0, 1, 0, 0], seed=0))
+    with pytest.raises(GateError, match="lungs dropped") as caught:
+        foreseg.add(organs, left, out, max_drop=5, overwrite=True, json=report)
+    assert {path: path.read_bytes() for path in before} == before
+    verdict, rejected = caught.value.verdict, tmp_path / "m.rejected-2"
+    assert (verdict.passed, verdict.model) == (False, rejected)
+    assert verdict.classes["lungs"].remembered_drop > 5
+    assert json.loads(report.read_text()) == verdict.model_dump(mode="json")
+    assert foreseg.load(rejected).description.rejected == verdict.problems
+    assert "REJECTED: lungs dropped" in (rejected / "README.md").read_text()
+    for command in foreseg.add, foreseg.prepare:
+        with pytest.raises(foreseg.ForesegError, match=r"(?s)was rejected.*--allow-rejected"):
+            command(rejected, ribs(1), tmp_path / "later")
+    later = foreseg.add(rejected, ribs(1), tmp_path / "later", allow_rejected=True)
+    assert not foreseg.load(later).description.rejected
+
+
+def test_folds_keep_copies_and_neighbours_together_and_spread_each_class():
+    def sample(key, *present):
+        return SimpleNamespace(image_digest=key, present=frozenset(present))
+
+    samples = [*(sample(n, 1) for n in range(10)), sample(0, 1), sample(10, 2), sample(11, 2)]
+    folds = [[s.image_digest for s in fold] for fold in in_folds(samples)]
+    assert folds == [[0, 0, 1, 10], [2, 3, 11], [4, 5], [6, 7], [8, 9]]
+
+
+def test_add_writes_into_the_empty_folder_that_it_runs_in(organs, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    result = foreseg.add(organs, ribs(1), ".")
+    assert (result, result.verdict.review) == (Path(), tmp_path / "here-review.html")
+    assert foreseg.load(".").classes[-1] == "rib"
+
+
+def test_a_model_whose_parts_were_emptied_is_not_already_trained(organs, tmp_path):
+    model = foreseg.add(organs, ribs(1), tmp_path / "new")
+    (model / "weights.safetensors").write_bytes(b"")
+    with pytest.raises(foreseg.ForesegError, match=r"damaged.*--overwrite"):
+        foreseg.add(organs, ribs(1), model)
+
+
+def test_a_folder_with_no_splits_is_scored_whole(first_model, scenes, tmp_path):
+    for kind in "images", "masks":
+        for split in "train", "val":
+            shutil.copytree(scenes / kind / split, tmp_path / "data" / kind, dirs_exist_ok=True)
+    shutil.copy(scenes / "classes.txt", tmp_path / "data")
+    released = Path(__file__).parents[1] / "released/v1/closed-form"
+    assert foreseg.eval(released, tmp_path / "data").images == 22
+    result = cli("eval", first_model("closed-form"), tmp_path / "data")
+    assert "trained on them: 16 images" in result.stderr
+    assert result.stdout.startswith("6 images")
+
+
+def test_train_ends_with_its_scores_on_val(scenes, tmp_path, capsys):
+    model = foreseg.train(scenes, tmp_path / "m", **tiny("closed-form"))
+    table = capsys.readouterr().out.splitlines()[1:]
+    foreseg.eval(model, scenes)
+    assert table == capsys.readouterr().out.splitlines()[1:] != []
 
 
 @pytest.mark.parametrize(("train", "val"), [(16, 1), (16, 0), (1, 0)])
@@ -147,17 +213,18 @@ def test_add_ends_well_with_a_tiny_or_missing_val_split(first_model, scenes, tmp
         for path in data.glob(f"*/{split}/*.png"):
             if int(path.stem[-4:]) >= kept:
                 path.unlink()
-    foreseg.add(first_model("closed-form"), data, tmp_path / "new", max_drop=100)
+    foreseg.add(first_model("closed-form"), data, tmp_path / "new", max_drop=100, min_iou=0)
     page = (tmp_path / "new-review.html").read_text()
     assert "Passed" in page
-    assert "says little" in page
+    assert ("says little" if train == 1 else "left out in turn") in page
 
 
 def test_a_review_of_no_images_passes_no_gate_unseen(first_model, scenes, tmp_path):
     nothing = replace(dataset.open_split(scenes, "val"), samples=())
-    foreseg.add(first_model("closed-form"), scenes, tmp_path / "new", test=nothing, max_drop=1)
-    page = (tmp_path / "new-review.html").read_text()
-    assert "Not judged" in page
+    model, out = first_model("closed-form"), tmp_path / "new"
+    with pytest.raises(GateError, match="No old class could be judged"):
+        foreseg.add(model, scenes, out, classes="car", test=nothing, max_drop=100, ridge=0.1)
+    page = (tmp_path / "new.rejected-review.html").read_text()
     assert "Passed" not in page
     assert "say nothing about house, tree, car" in page
 

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from foreseg.configuration import explicit_values
-from foreseg.data import Data, Split, open_split, open_train_and_val
+from foreseg.data import Data, Split, open_for_testing, open_train_and_val
 from foreseg.data.findings import counted, some
 from foreseg.data.names import is_freed, match_names
 from foreseg.data.scenario import (
     Names,
     class_ids,
     find_classes,
-    overlap,
     present_classes,
     split_names,
     with_classes,
@@ -25,11 +24,16 @@ from foreseg.errors import ForesegError
 from foreseg.methods.base import Method
 from foreseg.methods.registry import METHODS, find_method
 from foreseg.model.carried_settings import check_known, later_settings
+from foreseg.model.description import ModelDescription
 from foreseg.model.folder import Model, opened
-from foreseg.model.review import Review, sample_for_review
+from foreseg.model.gate import check_accepted, check_json, check_limit, conclude, unchanged
+from foreseg.model.review import Review
 from foreseg.model.scoring import renaming_hint
 from foreseg.model.step_trainer import StepTrainer
+from foreseg.model.trials import Trials, sample_for_review
+from foreseg.model.verdict import ModelPath
 from foreseg.runtime.console import log
+from foreseg.runtime.outputs import Outputs
 
 
 def add(
@@ -42,11 +46,14 @@ def add(
     carved: Mapping[str, str] | None = None,
     test: Data | None = None,
     max_drop: float | None = None,
+    min_iou: float | None = None,
+    allow_rejected: bool = False,
+    json: str | Path | None = None,
     config: str | Path | None = None,
     device: str | None = None,
     overwrite: bool = False,
     **settings: object,
-) -> Path:
+) -> ModelPath:
     """Add classes to a model, without its old training data.
 
     It ends by comparing the old and the new model, in a table and in `<out>-review.html`. If the
@@ -62,22 +69,29 @@ def add(
         from_clusters: Each class's clusters, such as `{"sheep": [3, 17]}`, to use as the labels.
             `data` is then the folder that `discover` wrote.
         carved: For each new class that is cut out of an old one on purpose, that old class.
-        test: The data on whose `val` split the models are compared. By default, `data`.
-        max_drop: The most points of IoU, or of agreement if unlabelled, that an old class may lose.
+        test: Labelled data to compare the models on: its `val` split, or else its `test` split, or
+            else all of it. By default, images of `data` that were held out or are left out in turn.
+        max_drop: Reject the model if an old class loses more points of IoU, or a whole object.
+        min_iou: Reject the model if a new class has a lower IoU, or no estimate of it.
+        allow_rejected: Build on `model` even if a gate rejected it.
+        json: Also write the verdict to this file, whether or not the model passes.
         config: A YAML file of settings.
         device: "cpu", "cuda" or "cuda:N". By default a loaded model's, or a GPU if there is one.
-        overwrite: Replace a model or an unfinished run at `out`.
+        overwrite: Replace a model or an unfinished run at `out`, and the file `json`.
         **settings: As for `train`. They override `config`, which overrides the model's own.
 
     Returns:
-        The new model's folder.
+        The new model's folder, as a path that also has the `verdict`.
 
     Raises:
-        GateError: An old class lost more than `max_drop` points. The model is still written.
+        GateError: The model was rejected. It is in `<out>.rejected`, and `out` is untouched.
     """
-    if max_drop is not None and not max_drop >= 0:
-        raise ForesegError(f"max_drop is a number of points, 0 or more, not {max_drop}.")
+    check_limit("max_drop", max_drop)
+    check_limit("min_iou", min_iou)
     explicit, parent = explicit_values(config, settings), opened(model, device)
+    check_accepted(parent, allow_rejected)
+    outputs = Outputs(parent.folder, data, test, config, overwrite=overwrite)
+    check_json(json, Path(out), outputs)
     device = device or str(parent.hardware.device)
     method = find_method(explicit.pop("method")) if "method" in explicit else _own_method(parent)
     _check_compatible(method, parent)
@@ -94,23 +108,28 @@ def add(
     trainer = StepTrainer(
         method, preset, resolved, split, labelled, parent, carved or {}, remarks=remarks
     )
+    tested = None
     if test is not None:
-        val = open_split(test, "val", names=names if from_clusters is None else trainer.names)
-    elif max_drop is None:
+        tested = open_for_testing(test, names=names if from_clusters is None else trainer.names)
+    elif max_drop is None and min_iou is None:
         val = replace(val, samples=sample_for_review(val.samples))
-    model_labelled = from_clusters is not None and test is None
-    with parent.caching_network():
-        folder = trainer.run(Path(out), device, overwrite)
-        if trainer.changed_nothing(trained := Model(folder, device)):
-            return folder
-        negatives = trainer.negatives if test is None else ()
-        review = Review(
-            parent, trained, val, trainer.carved, model_labelled=model_labelled, negatives=negatives
+    reviews: list[Review] = []
+
+    def inspect(trained: Model) -> ModelDescription:
+        clusters = from_clusters is not None
+        trials = Trials(
+            parent, trained, split, val, tested, trainer.taught, model_labelled=clusters
         )
-    if not overlap(split.samples, val.samples):
-        review.save_scores()
-    review.report(max_drop)
-    return folder
+        reviews.append(Review(trials, trainer.carved, trainer.negatives, max_drop, min_iou))
+        return reviews[0].described()
+
+    with parent.caching_network():
+        folder = trainer.run(Path(out), device, overwrite, inspect)
+    if trainer.changed_nothing(Model(folder, device)):
+        verdict = unchanged(max_drop=max_drop, min_iou=min_iou)
+    else:
+        verdict = reviews[0].report(folder)
+    return conclude(verdict, folder, Path(out), outputs, json)
 
 
 def _open_labelled(data: Data, names: Sequence[str] | None, parent: Model) -> list[Split]:

@@ -121,7 +121,8 @@ def _apply(
             hardware=hardware,
             run=run,
         )
-        state, forgotten = method(network, parent.settings, step).edit(state, change.table)
+        with hardware.in_use():
+            state, forgotten = method(network, parent.settings, step).edit(state, change.table)
     changes = list(change.changes)
     if forgotten:
         shutil.rmtree(SHEETS.folder, ignore_errors=True)  # `check` may have drawn them

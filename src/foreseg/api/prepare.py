@@ -1,26 +1,31 @@
 """`prepare`: readies a trained model for future classes, from unlabelled images."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from foreseg.configuration import explicit_values, resolve, resolve_later
-from foreseg.data import Split, hold_out
+from foreseg.data import Split
 from foreseg.data.findings import counted
 from foreseg.data.unlabelled import open_unlabelled
-from foreseg.errors import ForesegError, GateError
+from foreseg.errors import ForesegError
 from foreseg.methods.base import Method
 from foreseg.methods.closed_form import ClosedForm
 from foreseg.methods.prelearn import Prelearn
 from foreseg.methods.prelearn_stats import PrelearnStats
 from foreseg.methods.registry import find_method
 from foreseg.model.carried_settings import check_known, later_settings
+from foreseg.model.description import ModelDescription
 from foreseg.model.folder import Model, opened
-from foreseg.model.review import REVIEWED_IMAGES, Review
+from foreseg.model.gate import check_accepted, check_json, check_limit, conclude, marked, unchanged
+from foreseg.model.paired import predict_both
 from foreseg.model.step_trainer import StepTrainer
-from foreseg.runtime.console import log
+from foreseg.model.trials import sample_for_review
+from foreseg.model.verdict import ModelPath, Verdict
+from foreseg.runtime import distributed
+from foreseg.runtime.console import log, track
+from foreseg.runtime.outputs import Outputs
 from foreseg.settings import Scope
 
 _PREPARING: tuple[type[Method], ...] = PrelearnStats, Prelearn, ClosedForm
@@ -33,11 +38,13 @@ def prepare(
     out: str | Path,
     *,
     max_change: float = 3,
+    allow_rejected: bool = False,
+    json: str | Path | None = None,
     config: str | Path | None = None,
     device: str | None = None,
     overwrite: bool = False,
     **settings: Any,
-) -> Path:
+) -> ModelPath:
     """Prepare a trained model for future classes, from unlabelled images.
 
     It ends by comparing the predictions of the two models on about 100 of the images.
@@ -46,22 +53,26 @@ def prepare(
         model: A model folder, a Hub name or a loaded model. It is not changed.
         images: Images like those that the model is used on. Any labels are ignored.
         out: The folder for the new model.
-        max_change: The percentage of pixels that may change class.
+        max_change: Reject the model if a larger percentage of pixels changes class.
+        allow_rejected: Build on `model` even if a gate rejected it.
+        json: Also write the verdict to this file, whether or not the model passes.
         config: A YAML file of settings.
         device: Such as "cpu" or "cuda:0". By default a GPU, if there is one.
-        overwrite: Whether to replace a different model in `out`.
+        overwrite: Whether to replace a different model in `out`, and the file `json`.
         **settings: As for `add`, for this step only. Later steps continue with its `method`.
 
     Returns:
-        The new model's folder.
+        The new model's folder, as a path that also has the `verdict`.
 
     Raises:
         ForesegError: If the model cannot be prepared, or an image or a setting is invalid.
-        GateError: If more than `max_change` percent changed. The model is still written.
+        GateError: The model was rejected. It is in `<out>.rejected`, and `out` is untouched.
     """
-    if not max_change >= 0:
-        raise ForesegError(f"max_change is a percentage, 0 or more, not {max_change}.")
+    check_limit("max_change", max_change)
     explicit, parent = explicit_values(config, settings), opened(model, device)
+    check_accepted(parent, allow_rejected)
+    outputs = Outputs(parent.folder, images, config, overwrite=overwrite)
+    check_json(json, Path(out), outputs)
     method = _choose_method(parent, explicit.pop("method", None))
     preset = explicit.pop("preset", parent.description.preset)
     check_known(explicit, method)
@@ -85,17 +96,18 @@ def prepare(
         remarks=saved.model_dump(mode="json", include=introduced),
         preparing=True,
     )
-    folder = trainer.run(Path(out), device, overwrite)
+    verdicts: list[Verdict] = []
 
-    if trainer.changed_nothing(prepared := Model(folder, device)):
-        return folder
-    change = _changed_share(parent, prepared, split)
-    log.info(f"Wrote the model {folder}. `add` continues with {method.name}.")
-    if change > max_change:
-        raise GateError(
-            f"{change:.2f}% of the pixels changed class, which is more than {max_change:g}%."
-        )
-    return folder
+    def inspect(prepared: Model) -> ModelDescription:
+        verdicts.append(_judge(parent, prepared, split, max_change))
+        return marked(prepared.description, verdicts[0])
+
+    folder = trainer.run(Path(out), device, overwrite, inspect)
+    if trainer.changed_nothing(Model(folder, device)):
+        verdicts.append(unchanged(max_change=max_change))
+    elif verdicts[0].passed:
+        log.info(f"Wrote the model {folder}. `add` continues with {method.name}.")
+    return conclude(verdicts[0], folder, Path(out), outputs, json)
 
 
 def _choose_method(model: Model, wanted: str | Path | type[Method] | None) -> type[Method]:
@@ -116,14 +128,20 @@ def _choose_method(model: Model, wanted: str | Path | type[Method] | None) -> ty
     return method
 
 
-def _changed_share(before: Model, after: Model, split: Split) -> float:
-    """The percentage of pixels whose class changed, which is also logged."""
-    if len(split.samples) > REVIEWED_IMAGES:
-        _, few = hold_out(split.samples, REVIEWED_IMAGES / len(split.samples))
-        split = replace(split, samples=few)
-    moves = Review(before, after, split, {}).tally.moves
-    change = float(100 * (1 - np.trace(moves) / moves.sum()))
-    log.info(
-        f"On {counted(len(split.samples), 'image')}, {change:.2f}% of the pixels changed class."
+def _judge(before: Model, after: Model, split: Split, max_change: float) -> Verdict:
+    samples = sample_for_review(split.samples)
+    pairs = track(
+        predict_both(before, after, samples), "Comparing", len(samples) // distributed.world_size()
     )
-    return change
+    counts = [(np.count_nonzero(old != new), old.size) for _, old, new in pairs]
+    changed, pixels = np.sum([pair for mine in distributed.gather(counts) for pair in mine], axis=0)
+    change = float(100 * changed / pixels)
+    log.info(f"On {counted(len(samples), 'image')}, {change:.2f}% of the pixels changed class.")
+    problem = f"{change:.2f}% of the pixels changed class, which is more than {max_change:g}%."
+    return Verdict(
+        passed=change <= max_change,
+        problems=[problem] if change > max_change else [],
+        limits={"max_change": max_change},
+        images=len(samples),
+        changed=change,
+    )

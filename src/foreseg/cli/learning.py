@@ -11,6 +11,11 @@ from foreseg.cli.options import training
 
 app = Typer()
 
+ALLOW_REJECTED = Annotated[
+    bool, Option("--allow-rejected", help="Build on MODEL even if a gate rejected it.")
+]
+VERDICT = Annotated[Path | None, Option(help="Also write the verdict to this JSON file.")]
+
 
 @app.command()
 @forwarded()
@@ -61,11 +66,17 @@ def add(
         Option(metavar="NEW=OLD", help="NEW is cut out of the class OLD on purpose. May repeat."),
     ] = None,
     test: Annotated[
-        Path | None, Option(help="Compare the two models on this data. Default: DATA's val split.")
+        Path | None,
+        Option(help="Labelled data to compare the two models on: its val or test split, or all."),
     ] = None,
     max_drop: Annotated[
-        float | None, Option(help="Exit with status 1 if an old class drops by more points.")
+        float | None, Option(help="Reject the model if an old class drops by more points.")
     ] = None,
+    min_iou: Annotated[
+        float | None, Option(help="Reject the model if a new class has a lower IoU.")
+    ] = None,
+    allow_rejected: ALLOW_REJECTED = False,
+    json: VERDICT = None,
     old_classes: options.OLD_CLASSES = None,
     method: Annotated[
         str | None, training("A method's name, or a .py file of your own. Default: the model's.")
@@ -120,8 +131,10 @@ def prepare(
     images: options.UNLABELLED,
     out: options.OUT_MODEL,
     max_change: Annotated[
-        float, Option(help="Exit with status 1 if a larger percentage of pixels changes class.")
+        float, Option(help="Reject the model if a larger percentage of pixels changes class.")
     ] = 3,
+    allow_rejected: ALLOW_REJECTED = False,
+    json: VERDICT = None,
     method: Annotated[
         str | None, training("prelearn-stats, prelearn or closed-form. Default: by the model.")
     ] = None,
@@ -141,11 +154,17 @@ def prepare(
 def eval(
     model: options.MODEL,
     data: options.DATA,
-    split: Annotated[Literal["val", "train", "all"], Option(help="The images to use.")] = "val",
+    split: Annotated[
+        Literal["val", "test", "train", "all"] | None,
+        Option(
+            help="Default: val, or else test, or else all, without the model's training images."
+        ),
+    ] = None,
     classes: options.CLASS_NAMES = None,
     tile: options.TILE = None,
     scale: options.SCALE = 1.0,
     json: options.JSON = None,
     device: options.DEVICE = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file of --json.")] = False,
 ) -> None:
     """Evaluate a model on whole images: IoU per class, and mIoU of old, new and all classes."""

@@ -9,7 +9,6 @@ from PIL import Image
 
 from foreseg.data.mask_files import encode
 from foreseg.data.sample import RgbImage
-from foreseg.runtime.files import write_file
 from foreseg.runtime.outputs import is_stream
 from foreseg.runtime.paths import without_folders
 
@@ -41,10 +40,6 @@ def page_path(out: str | os.PathLike[str], name: str) -> Path:
     """`out` if it is an HTML file, a pipe or a terminal, and otherwise `name` in that folder."""
     path = Path(out)
     return path if path.suffix.lower() in (".html", ".htm") or is_stream(path) else path / name
-
-
-def write_page(path: Path, template_name: str, /, **values: object) -> None:
-    write_file(path, render_page(template_name, **values))
 
 
 def render_page(template_name: str, /, **values: object) -> bytes:

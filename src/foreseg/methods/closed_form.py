@@ -20,6 +20,7 @@ from foreseg.methods.parts.ridge.classifier import solve
 from foreseg.methods.parts.ridge.revisions import Identified, Revision, identify, revise
 from foreseg.methods.parts.ridge.state import RidgeState
 from foreseg.methods.parts.ridge.update import Updater
+from foreseg.networks.base import FrozenCopy
 from foreseg.networks.frozen_vit import FrozenViT, FrozenViTSettings
 from foreseg.runtime.console import log
 from foreseg.settings import Scope
@@ -35,12 +36,6 @@ class ClosedFormSettings(FrozenViTSettings):
     ridge: PositiveFloat = 1e-3
     few_shot_ridge: NonNegativeFloat = 40.0
 
-    def decisive(self, *, first_step: bool) -> dict[str, Any]:
-        """Recipes of format version 1 lack two settings, and must still match."""
-        implied = ("new_classes", "unlabelled"), ("match_copies", True)
-        values = super().decisive(first_step=first_step)
-        return {name: value for name, value in values.items() if (name, value) not in implied}
-
 
 class ClosedForm(Method):
     """A frozen vision transformer, and a classifier that is solved again in every step."""
@@ -49,6 +44,7 @@ class ClosedForm(Method):
     schema = ClosedFormSettings
     network_type = FrozenViT
     slow_to_score = True
+    revision = 2
     network: FrozenViT
     settings: ClosedFormSettings
 
@@ -80,7 +76,7 @@ class ClosedForm(Method):
         if step.same_settings and not added and all(revision.is_idle for revision in revisions):
             raise NothingToLearnError
         self._report(revisions)
-        Updater(memory, self.network, step.hardware).apply(revisions, unlocked)
+        self._updater(memory).apply(revisions, unlocked)
         return {"state": self._solve(memory)}
 
     @torch.no_grad()
@@ -89,7 +85,7 @@ class ClosedForm(Method):
         images = identify(self.step.samples, memory.ledger, self.network, copies=True)
         revisions = [Revision(i.samples[0], i.known, None) for i in images if i.known]
         self._check_forgettable(memory, images)
-        Updater(memory, self.network, self.step.hardware).apply(revisions)
+        self._updater(memory).apply(revisions)
         forgotten = {key for image in images if image.known for key in image.record.digests}
         features.evict(self.network, forgotten)
         if list(table) != list(range(len(table))):
@@ -98,7 +94,16 @@ class ClosedForm(Method):
 
     def _load(self, state: Tensors) -> RidgeState:
         step = self.step
+        if not step.is_first and len(state.get("carved", ())) != step.old_classes:
+            raise ForesegError(
+                "The model's state.safetensors is empty or another model's, so its classes would "
+                "be lost. Restore the model folder from a copy."
+            )
         return RidgeState.load(state, self.network.width, step.classes, step.hardware.device)
+
+    def _updater(self, memory: RidgeState) -> Updater:
+        hardware = self.step.hardware
+        return Updater(memory, FrozenCopy(self.network, hardware).network, hardware)
 
     def _solve(self, memory: RidgeState) -> Tensors:
         ridges = self.settings.ridge, self.settings.few_shot_ridge

@@ -36,8 +36,9 @@ def summary(description: ModelDescription) -> str:
     else:
         network = f"a {description.network} network"
     count = sum(not is_freed(name) for name in description.classes)
+    rejection = f"REJECTED: {' '.join(description.rejected)} " if description.rejected else ""
     return (
-        f"A segmentation model of {count} classes: {network}, "
+        f"{rejection}A segmentation model of {count} classes: {network}, "
         f"with the method {description.method} and the preset {description.preset}."
     )
 
@@ -101,7 +102,7 @@ def card(description: ModelDescription) -> str:
     }
     parts = [
         f"---\n{yaml.safe_dump(front)}---",
-        "# A foreseg model",
+        "# A rejected foreseg model" if description.rejected else "# A foreseg model",
         escaped(f"{summary(description)} {memory_line(description)}"),
         "## Use",
         _USE,

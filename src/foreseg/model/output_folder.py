@@ -1,19 +1,17 @@
 """Whether a model may be written to a folder. Nothing else that a user has is ever replaced."""
 
 import json
+import os
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
-from foreseg.engine.run_folder import CURVES, Recipe, differences
+from foreseg.engine.run_folder import Recipe, differences
 from foreseg.errors import ForesegError, OutputConflictError
+from foreseg.model.contents import UNCHANGED, foreign_files
 from foreseg.model.description import ModelDescription
+from foreseg.model.folder import Model
 from foreseg.model.hub import DESCRIPTION
-from foreseg.model.image_list import IMAGE_LIST
-
-UNCHANGED = ".unchanged.json"
-"""In a copy of the parent model, the recipe of the step that would have changed nothing."""
-_PARTS = (f"{part}.safetensors" for part in ("backbone", "weights", "state", "memory"))
-_MODEL_FILES = {DESCRIPTION, IMAGE_LIST, UNCHANGED, "README.md", CURVES, ".DS_Store", *_PARTS}
 
 
 def check_apart(source: Path, out: Path, option: str = "--out") -> None:
@@ -29,17 +27,21 @@ def is_taken(out: Path, overwrite: bool, option: str = "--out") -> bool:
         return False
     if not (out / DESCRIPTION).is_file():
         raise ForesegError(f"{out} exists and is not a model. Choose another {option}.")
-    others = [p.name for p in out.iterdir() if p.name not in _MODEL_FILES and p.suffix != ".onnx"]
-    if overwrite and others:
+    if overwrite and (others := foreign_files(out)):
         raise ForesegError(
-            f"Replacing {out} would delete {min(others)}, which is no part of a model. "
-            f"Move it, or choose another {option}."
+            f"Replacing {out} would delete {others[0]}, which foreseg did not write or which has "
+            f"changed since. Move it, or choose another {option}."
         )
     return not overwrite
 
 
-def is_done(out: Path, recipe: Recipe, source: Path | None, overwrite: bool) -> bool:
-    """Whether `out` already holds the model of `recipe`. Raises if it holds a different one."""
+def is_done(
+    out: Path, recipe: Recipe, source: Path | None, overwrite: bool, defaults: Recipe | None = None
+) -> bool:
+    """Whether `out` already holds the model of `recipe`. Raises if it holds a different one.
+
+    `defaults` are as in `differences`.
+    """
     if source:
         check_apart(source, out)
     if not is_taken(out, overwrite):
@@ -47,10 +49,29 @@ def is_done(out: Path, recipe: Recipe, source: Path | None, overwrite: bool) -> 
     made_by = ModelDescription.read(out).lineage[-1].recipe
     with suppress(FileNotFoundError, ValueError):
         made_by = json.loads((out / UNCHANGED).read_bytes())
-    if changes := differences(made_by, recipe):
-        raise OutputConflictError(
-            out,
-            f"{out} already holds a different model: {changes}.",
-            "Choose another --out, or replace it with --overwrite.",
-        )
+    remedy = "Choose another --out, or replace it with --overwrite."
+    if changes := differences(made_by, recipe, defaults):
+        raise OutputConflictError(out, f"{out} already holds a different model: {changes}.", remedy)
+    try:
+        Model(out, "cpu").verify()
+    except ForesegError as error:
+        raise OutputConflictError(out, str(error), remedy) from error
     return True
+
+
+def rejected_folder(out: Path, recipe: Recipe) -> Path:
+    """`OUT.rejected`, `OUT.rejected-2` and on: the first that is free or has `recipe`'s model."""
+
+    def is_usable(folder: Path) -> bool:
+        with suppress(ForesegError):
+            if is_done(folder, recipe, None, overwrite=False):
+                return not foreign_files(folder) and bool(ModelDescription.read(folder).rejected)
+        return not os.path.lexists(folder)
+
+    names = (f"{out.name}.rejected" + (f"-{n}" if n > 1 else "") for n in count(1))
+    return next(filter(is_usable, map(out.with_name, names)))
+
+
+def named(folder: Path) -> Path:
+    """`folder` by a path that ends in its name, as "." does not."""
+    return folder.resolve() if folder.name in ("", "..") else folder

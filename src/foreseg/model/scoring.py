@@ -7,8 +7,9 @@ from itertools import filterfalse
 
 import numpy as np
 
-from foreseg.data import Data, open_split
+from foreseg.data import Data, open_for_testing
 from foreseg.data.config import CONFIG_FILE
+from foreseg.data.findings import counted
 from foreseg.data.names import is_freed, loose_key
 from foreseg.data.resizing import resize_image, resize_map, scaled
 from foreseg.data.sample import BACKGROUND, Mask, Sample, Split
@@ -27,10 +28,27 @@ WHOLE = "whole images"
 
 
 def with_scores(model: Model, data: Data) -> ModelDescription:
-    """The model's description, with its scores on the `val` split of `data`."""
-    split = open_split(data, "val")
+    """The model's description, with its scores on the images of `data` that are for testing."""
+    split = without_trained(model, open_for_testing(data))
     scores = without_freed(score(model, split, WHOLE))
     return model.description.scored(ScoreRecord.of(scores, public_name(split.source)))
+
+
+def trained_images(model: Model) -> set[str]:
+    """The digests of the images that went into the model, as far as it lists them."""
+    return {image.digest for step in model.read_image_list() for image in step or ()}
+
+
+def without_trained(model: Model, split: Split) -> Split:
+    """`split` without the model's training images, unless it has no others. The user is told."""
+    trained = trained_images(model)
+    unseen = tuple(sample for sample in split.samples if sample.image_digest not in trained)
+    if seen := len(split.samples) - len(unseen):
+        if not unseen:
+            log.warning("The model was trained on all of these images, which inflates its scores.")
+            return split
+        log.warning(f"Not scored, since the model was trained on them: {counted(seen, 'image')}.")
+    return replace(split, samples=unseen)
 
 
 def protocol_name(tile: int | str | None, scale: float) -> str:

@@ -1,9 +1,11 @@
 """Trains one step and saves the model, for `train`, `add`, `prepare` and `benchmark`."""
 
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,24 +16,27 @@ from foreseg.data.names import find_name, is_freed, loose_key
 from foreseg.data.scenario import class_ids, relabel, samples_digest
 from foreseg.engine import exemplars
 from foreseg.engine.loop import seed_torch
-from foreseg.engine.run_folder import Recipe, RunFolder, copy_curves, running
+from foreseg.engine.run_folder import Recipe, RunFolder, copy_curves, running, weights_entry
 from foreseg.engine.step import Step
 from foreseg.errors import ForesegError, NothingToLearnError
 from foreseg.methods.base import Method, Tensors
 from foreseg.model.description import EDIT, ModelDescription, StepRecord
-from foreseg.model.folder import Model, write_model
+from foreseg.model.folder import Model, link_or_copy, write_description, write_model
 from foreseg.model.image_list import listed
-from foreseg.model.output_folder import is_done
+from foreseg.model.output_folder import is_done, is_taken, named, rejected_folder
 from foreseg.model.sharing import write_unchanged
 from foreseg.networks.base import Network
 from foreseg.runtime import distributed
 from foreseg.runtime.cache import digest
 from foreseg.runtime.console import log
+from foreseg.runtime.files import writing
 from foreseg.runtime.hardware import Hardware
 from foreseg.settings import Scope, Settings
 
 UNKNOWN_IMAGES = 1000
 """The training set size that is assumed for an imported model."""
+Inspect = Callable[[Model], ModelDescription]
+"""Judges a new model, and returns its description with what was found."""
 
 
 class StepData:
@@ -96,6 +101,8 @@ class StepTrainer:
             new_id = max(1, len(known)) + find_name(new, data.added, "class to carve out")
             self.carved[new_id] = 1 + find_name(old, known[1:], "old class")
         shown = set().union(*(sample.present for sample in self.samples))
+        self.taught = sorted(shown)
+        """The classes of which the step has examples."""
         self.negatives = [c for c in data.ids.values() if c < len(known) and c not in shown]
         """The old classes that the step labels and no image shows."""
         if freed := [self.classes[c] for c in shown if is_freed(self.classes[c])]:
@@ -117,37 +124,62 @@ class StepTrainer:
             **self.remarks,
             **({"source": self.method.source} if self.method.source else {}),
             **({"scored": "epoch"} if self.evaluate else {}),
+            **({"revision": self.method.revision} if self.method.revision > 1 else {}),
+            **({} if self.parent else weights_entry(self.settings.weights)),
         }
 
-    def run(self, out: Path, device: str | None, overwrite: bool = False) -> Path:
+    def run(
+        self, out: Path, device: str | None, overwrite: bool = False, inspect: Inspect | None = None
+    ) -> Path:
         """Train the model and write it to `out`. An interrupted run is resumed.
 
         If the method has nothing to learn, `out` becomes the parent model: see `changed_nothing`.
+        Any other model is shown to `inspect`. If that rejects it, it goes beside `out` instead.
+        Returns the folder that holds it.
         """
         hardware, target = Hardware.choose(device, self.settings.precision), out.resolve()
         source = self.parent.folder if self.parent else None
-        if distributed.on_rank_zero(lambda: is_done(target, self.recipe, source, overwrite)):
+        defaults = self.method.schema.model_construct().model_dump(mode="json")
+        done = partial(is_done, target, self.recipe, source, overwrite, defaults)
+        if distributed.on_rank_zero(done):
             log.info(f"{out} is already trained, from the same data and settings.")
+            if inspect and len((model := Model(out, device)).description.lineage) > len(
+                self.lineage
+            ):
+                inspect(model)
             return out
         self.method.check(self.settings, self.step(hardware, RunFolder(target)))
-        task = "Preparing" if self.preparing else f"Learning {', '.join(self.names)}"
-        for index, class_id in self.data.ids.items():
-            if class_key(given := self.split.classes[index]) != class_key(self.classes[class_id]):
-                log.info(f"The data's {given!r} is the model's {self.classes[class_id]!r}.")
-        log.info(
-            f"{task} from {counted(len(self.samples), 'image')}: method "
-            f"{self.method.name}, preset {self.preset}, backbone {self.settings.backbone}, "
-            f"on {hardware.device}."
-        )
-        gpus = [hardware.device] if hardware.is_gpu else []
-        with running(target, self.recipe, overwrite=overwrite) as run, torch.random.fork_rng(gpus):
+        with running(target, self.recipe, overwrite=overwrite, defaults=defaults) as run:
+            aside = inspect and distributed.on_rank_zero(
+                lambda: rejected_folder(named(out), self.recipe)
+            )
+            write: Callable[[Path], Any]
             try:
-                write = self._train(hardware, run)
+                if aside and aside.exists() and not overwrite:
+                    log.info(f"{aside} is already trained, from the same data and settings.")
+                    write = partial(shutil.copytree, aside, copy_function=_link)
+                else:
+                    write = self._learn(hardware, run)
             except NothingToLearnError:
                 if not self.parent:
                     raise
-                write = partial(write_unchanged, model=self.parent, recipe=self.recipe)
-            distributed.on_rank_zero(lambda: run.publish(write, target))
+                write, inspect = (
+                    partial(write_unchanged, model=self.parent, recipe=self.recipe),
+                    None,
+                )
+            if inspect and aside:
+                draft = _drafted(write, run)
+                description = inspect(Model(draft, device))
+                distributed.on_rank_zero(lambda: write_description(draft, description))
+                write = draft.rename
+                if description.rejected:
+                    out, target = aside, aside.resolve()
+
+            def publish() -> None:
+                is_taken(target, overwrite=True)  # the user may have put files there meanwhile
+                run.publish(write, target)
+
+            distributed.on_rank_zero(publish)
         return out
 
     def changed_nothing(self, result: Model) -> bool:
@@ -159,8 +191,22 @@ class StepTrainer:
             )
         return unchanged
 
-    def _train(self, hardware: Hardware, run: RunFolder) -> Callable[[Path], None]:
+    def _learn(self, hardware: Hardware, run: RunFolder) -> Callable[[Path], None]:
         """Train, and return the function that writes the model into a folder."""
+        task = "Preparing" if self.preparing else f"Learning {', '.join(self.names)}"
+        for index, class_id in self.data.ids.items():
+            if class_key(given := self.split.classes[index]) != class_key(self.classes[class_id]):
+                log.info(f"The data's {given!r} is the model's {self.classes[class_id]!r}.")
+        log.info(
+            f"{task} from {counted(len(self.samples), 'image')}: method "
+            f"{self.method.name}, preset {self.preset}, backbone {self.settings.backbone}, "
+            f"on {hardware.device}."
+        )
+        gpus = [hardware.device] if hardware.is_gpu else []
+        with torch.random.fork_rng(gpus), hardware.in_use(self.settings.images_per_iteration):
+            return self._train(hardware, run)
+
+    def _train(self, hardware: Hardware, run: RunFolder) -> Callable[[Path], None]:
         method, state = self.begin(hardware, run)
         images = [*(self.parent.read_image_list() if self.parent else ()), listed(self.samples)]
         if shared := self.shared_first_step:
@@ -264,3 +310,20 @@ class StepTrainer:
             lineage=[*self.lineage, record],
             former_names=self.former_names,
         )
+
+
+def _drafted(write: Callable[[Path], Any], run: RunFolder) -> Path:
+    """Write the model inside the run's folder, where nobody takes it for a finished one."""
+    draft = run.path / ".model.draft"
+
+    def write_draft() -> None:
+        with writing(draft):
+            shutil.rmtree(draft, ignore_errors=True)
+            write(draft)
+
+    distributed.on_rank_zero(write_draft)
+    return draft
+
+
+def _link(source: str, target: str) -> None:
+    link_or_copy(Path(source), Path(target))

@@ -35,16 +35,16 @@ class Regression:
     """(classes, WINDOW², width): the covariance of the features with each target."""
 
     @classmethod
-    def of(cls, sums: Sums) -> "Regression":
+    def of(cls, sums: Sums, dtype: torch.dtype = torch.float64) -> "Regression":
         gram, targets = sums.gram / sums.gram[-1, -1], sums.completed().mT / sums.gram[-1, -1]
         mean, areas = gram[-1, :-1], targets[..., -1]
         covariance = gram[:-1, :-1] - mean.outer(mean)
         scales = mean.new_tensor(DEPTH_SCALES).repeat_interleave(len(mean) // len(DEPTHS))
         scales /= covariance.diagonal().clamp(min=1e-6).sqrt()
-        variances, basis = torch.linalg.eigh(covariance * scales.outer(scales))
-        basis = scales[:, None] * basis
-        moments = (targets[..., :-1] - areas[..., None] * mean) @ basis
-        return cls(mean, basis, variances.clamp(min=0), areas, moments)
+        variances, basis = torch.linalg.eigh((covariance * scales.outer(scales)).to(dtype))
+        basis = scales[:, None].to(dtype) * basis
+        moments = (targets[..., :-1] - areas[..., None] * mean).to(dtype) @ basis
+        return cls(mean.to(dtype), basis, variances.clamp(min=0), areas.to(dtype), moments)
 
     def pooled(self) -> tuple[Tensor, Tensor]:
         """`moments` and `areas` averaged over the window, in float32 on the CPU."""
@@ -67,14 +67,23 @@ class Regression:
 
 
 def solve(
-    sums: Sums, codebook: Codebook, carved: Tensor, ridge: float, few_shot_ridge: float
+    sums: Sums,
+    codebook: Codebook,
+    carved: Tensor,
+    ridge: float,
+    few_shot_ridge: float,
+    dtype: torch.dtype = torch.float64,
 ) -> Tensor:
     """The kernel of `FrozenViT`. `carved[k]` is the class that k was split off from, or 0.
 
     A class found in n images has the ridge `ridge` + `few_shot_ridge` / (n + 1)², so that it does
     not learn to tell its few objects from all others of their kind.
     """
-    fit, patches, images = Regression.of(sums), sums.gram[-1, -1].item(), sums.images.float().cpu()
+    fit, patches, images = (
+        Regression.of(sums, dtype),
+        sums.gram[-1, -1].item(),
+        sums.images.float().cpu(),
+    )
 
     excess = torch.zeros_like(images)
 

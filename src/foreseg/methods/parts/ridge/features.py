@@ -42,15 +42,17 @@ def encode_all(
         stored = CACHE.get(key)
         return key, image, None if stored is None else load(stored)["features"]
 
-    for number, (key, image, features) in enumerate(map_ahead(read, samples)):
+    written = 0
+    for key, image, features in map_ahead(read, samples):
         image = image.to(hardware.device)
         if features is None:
             features = network.encode(image).permute(0, 2, 3, 1)
             CACHE.put(key, save({"features": features.cpu().contiguous()}))
-        if number % _TRIM_EVERY == 0:
-            CACHE.trim()
+            if (written := written + 1) % _TRIM_EVERY == 0:
+                CACHE.trim()
         yield Encoded(image, features.to(hardware.device).permute(0, 3, 1, 2))
-    CACHE.trim()
+    if written:
+        CACHE.trim()
 
 
 def evict(network: FrozenViT, images: Collection[str]) -> None:

@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +16,8 @@ from foreseg.methods.parts.ridge.copies import find_originals, thumbnail
 from foreseg.methods.parts.ridge.ledger import CellCounts, ImageRecord, cell_counts
 from foreseg.methods.parts.ridge.sums import VOID
 from foreseg.networks.frozen_vit import FrozenViT
-from foreseg.runtime import distributed
 from foreseg.runtime.cache import digest
-from foreseg.runtime.console import track
-from foreseg.runtime.threads import map_ahead
-
-T = TypeVar("T")
-R = TypeVar("R")
+from foreseg.runtime.distributed import map_shared
 
 
 class Revision(NamedTuple):
@@ -143,18 +138,6 @@ def _shared_void(
         for counts in replaced:
             void = void.maximum(counts.minimum(given))
     return void
-
-
-def map_shared(function: Callable[[T], R], items: Sequence[T], title: str) -> list[R]:
-    """`map`, with the work shared among the ranks and their threads."""
-    mine = distributed.shard(items)
-    return interleaved(list(track(map_ahead(function, mine), title, len(mine))))
-
-
-def interleaved(mine: list[R]) -> list[R]:
-    """Every rank's results for its `distributed.shard`, in the order of the items."""
-    shards = distributed.gather(mine)
-    return [shards[n % len(shards)][n // len(shards)] for n in range(sum(map(len, shards)))]
 
 
 def _union(labels: CellCounts, samples: Sequence[Sample], grid: Size) -> CellCounts:

@@ -13,11 +13,10 @@ from foreseg.losses.upsampling import best_class
 from foreseg.methods.parts.codebook import sum_by
 from foreseg.methods.parts.ridge.features import Encoded, encode_all
 from foreseg.methods.parts.ridge.ledger import ImageRecord, cell_counts, pack, unpack
-from foreseg.methods.parts.ridge.revisions import Revision, interleaved
+from foreseg.methods.parts.ridge.revisions import Revision
 from foreseg.methods.parts.ridge.state import RidgeState
 from foreseg.methods.parts.ridge.sums import Sums
 from foreseg.methods.parts.segments.clustering import segment_cells
-from foreseg.networks.base import FrozenCopy
 from foreseg.networks.frozen_vit import CELLS, DEPTHS, FrozenViT
 from foreseg.runtime import distributed
 from foreseg.runtime.console import track
@@ -37,11 +36,10 @@ class _Summed(NamedTuple):
 
 
 class Updater:
-    """Any number of ranks leave the same state."""
+    """`network` is that of a `FrozenCopy`. Any number of ranks leave the same state."""
 
     def __init__(self, state: RidgeState, network: FrozenViT, hardware: Hardware) -> None:
-        self.state, self.hardware = state, hardware
-        self.network = FrozenCopy(network, hardware).network
+        self.state, self.network, self.hardware = state, network, hardware
         self.deepest = slice(-network.width // len(DEPTHS), None)
         self.leaving, self.entering = (
             Sums.empty(network.width, len(state.carved), hardware.device) for _ in range(2)
@@ -63,7 +61,7 @@ class Updater:
         encoded = encode_all(self.network, [revision.sample for revision in mine], self.hardware)
         summed = track(map(self._sum, encoded, mine), "Computing features", len(mine))
         for chunk in chunks:
-            results = interleaved(list(islice(summed, len(distributed.shard(chunk)))))
+            results = distributed.interleaved(list(islice(summed, len(distributed.shard(chunk)))))
             self._update_codebook(chunk, results)
         next(summed, None)  # lets the progress bar and the cache finish
         self._settle(unlocked)
