@@ -24,7 +24,7 @@ from foreseg.errors import ForesegError
 from foreseg.runtime.console import log
 
 Data: TypeAlias = str | os.PathLike[str] | Split | Pairs
-"""A folder, a YAML or annotation file, a `Split`, or an indexable data set of (image, mask) pairs."""
+"""A folder, a YAML or annotation file, a `Split`, or any indexable set of (image, mask) pairs."""
 
 SplitName: TypeAlias = Literal["train", "val", "test", "all"]
 

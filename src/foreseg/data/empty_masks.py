@@ -13,7 +13,7 @@ _FEW = 5
 def settle_empty_masks(
     checked: list[CheckedSample], config: DataConfig, source: str, findings: Findings
 ) -> list[CheckedSample]:
-    """The samples to use. Where it looks as if the labelling was not finished, the user is asked."""
+    """The samples to use. If the labelling looks unfinished, the user is asked."""
     empty = [item.sample.name for item in checked if item.is_empty]
     if not empty:
         return checked

@@ -53,12 +53,7 @@ def draw_scene(rng: np.random.Generator) -> tuple[RgbImage, Mask]:
 def write_scenes(folder: Path, train: int, val: int, seed: int = 0) -> None:
     """Write a fully labelled data set in the plain layout."""
     rng = np.random.default_rng(seed)
-    outputs = Outputs()
-
-    def write(path: Path, content: bytes) -> None:
-        if not (path.is_file() and path.read_bytes() == content):
-            outputs.write(path, content)
-
+    write = Outputs().write
     write(folder / "classes.txt", "\n".join([*CLASSES, ""]).encode())
     for split, count in ("train", train), ("val", val):
         for number in range(count):

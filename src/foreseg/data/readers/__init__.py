@@ -120,7 +120,8 @@ def _differ(listing: Listing, other: Listing) -> bool:
     """Judged by a few images. Two ways to draw one outline differ along its edge."""
 
     def stem(entry: Entry) -> str:
-        return entry.name.rpartition("/")[2]
+        name = entry.name.removesuffix("/img").removesuffix("_json")  # LabelMe's converter
+        return name.rpartition("/")[2]
 
     by_stem = {stem(entry): entry for entry in listing.entries}
     by_image = {entry.image: entry for entry in listing.entries}
@@ -142,9 +143,15 @@ def _check_names(listing: Listing, folder: Folder) -> None:
         raise ForesegError(f"{folder.root}: has the {listing.layout} layout but no labelled image.")
     times = Counter((entry.split, entry.name) for entry in listing.entries)
     repeated = [entry for entry in listing.entries if times[entry.split, entry.name] > 1]
-    if len(documents := sorted({entry.document for entry in repeated if entry.document})) > 1:
-        paths = map(folder.relative, documents)
-        raise folder.ask("several files label the same images.", {p: {"data": p} for p in paths})
+    if len(rivals := sorted({entry.document for entry in repeated if entry.document})) > 1:
+        split = repeated[0].split
+        own = {entry.document for entry in listing.entries if entry.split == split}
+        others = sorted(folder.relative(file) for file in own if file and file not in rivals)
+        readings: dict[str, dict[str, object]] = {
+            path: {"splits": {split or "train": [path, *others]}}
+            for path in map(folder.relative, filter(own.__contains__, rivals))
+        }
+        raise folder.ask("several files label the same images.", readings)
     for entry in repeated:
         folder.findings.problems.append(
             f"{entry.where}: is one of several sets of labels for {entry.name}. Keep one."

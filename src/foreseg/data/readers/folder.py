@@ -233,8 +233,9 @@ def open_folder(path: Path, findings: Findings, given_names: Sequence[str] = ())
     """Open a data set given as a folder, as a YAML config or as a file of annotations."""
     files = list(walk(path)) if existing(path).is_dir() else None
     yaml = path if files is None else _find_config(path, files)
-    config, is_config = DataConfig(), yaml.suffix.lower() in (".yaml", ".yml", ".txt")
-    if is_config and (yaml.suffix.lower() != ".txt" or _CONFIG_NAME.fullmatch(yaml.name)):
+    config, is_own = DataConfig(), _CONFIG_NAME.fullmatch(yaml.name)
+    is_config = (is_own or yaml.suffix.lower() in (".yaml", ".yml")) and yaml.is_file()
+    if is_config:
         config = _read_config(yaml)
         if (data := existing(yaml.parent / Path(config.data).expanduser())) != path:
             path, files = data, None
@@ -250,7 +251,7 @@ def open_folder(path: Path, findings: Findings, given_names: Sequence[str] = ())
         if root.name.lower() == "annotations":
             root = root.parent
     files = list(walk(root)) if files is None else files
-    if config.layout == "yolo" and is_config and not _CONFIG_NAME.fullmatch(yaml.name):
+    if config.layout == "yolo" and is_config and not is_own:
         files = _with_yolo_file(yaml, files)
     label_map = config.label_map(yaml, root)
     folder = Folder(root, files, config, label_map, findings, given_names, annotation_file)

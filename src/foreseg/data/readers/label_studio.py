@@ -103,7 +103,7 @@ def _entries(folder: Folder, file: Path, tasks: list[_Task]) -> list[Entry]:
 
 
 def _image_path(folder: Folder, task: _Task, where: str) -> str:
-    """From an address such as /data/upload/1/8f3a01bc-a.jpg or /data/local-files/?d=photos/a.jpg."""
+    """From addresses like /data/upload/1/8f3a01bc-a.jpg or /data/local-files/?d=photos/a.jpg."""
     for key in sorted(task.data, key=lambda key: key != "image"):
         path = unquote(str(task.data[key]).rpartition("?d=")[2].partition("?")[0])
         above, slash, name = path.rpartition("/")

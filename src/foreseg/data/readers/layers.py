@@ -72,6 +72,8 @@ def _own_folders(folder: Folder, match: Match) -> str:
         own.pop(next(iter(depths), -1), None)
 
     drop_first(depth for depth, name in own.items() if "masks" in folder.tags(name))
+    for name in {name for path in folder.config.masks if "/" in path for name in path.split("/")}:
+        drop_first(depth for depth in own if own[depth] == name)
     for name, split in zip(match.image.folders, folder.splits_in(match.image.folders), strict=True):
         key = class_key(name)
         drop_first(d for d in own if class_key(own[d]) == key or (split and splits[d] == split))

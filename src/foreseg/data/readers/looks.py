@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from foreseg.data.disk import read_bytes
 from foreseg.data.edges import has_square
@@ -19,6 +20,7 @@ from foreseg.runtime.grouping import grouped
 T = TypeVar("T")
 
 _SIDE = 512
+_MOST_VALUES = 4096
 _WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -30,7 +32,7 @@ def spaced(items: Sequence[T], count: int) -> list[T]:
 def looks_like_mask(file: Path) -> bool:
     """Whether a file is made of flat regions. A photo has texture somewhere."""
     try:
-        if file.suffix.lower() in (".jpg", ".jpeg") and _has_mid_tones(file):
+        if file.suffix.lower() in (".jpg", ".jpeg", ".png") and _is_plainly_a_photo(file):
             return False
         values = decode_mask(file).values
     except ForesegError:
@@ -39,13 +41,17 @@ def looks_like_mask(file: Path) -> bool:
     values = values[::step, ::step]
     rough = (values[1:, 1:] != values[1:, :-1]) | (values[1:, 1:] != values[:-1, 1:])
     count = len(np.unique(values))
-    return count <= 16 or (count <= 4096 and not has_square(rough, 7))
+    return count <= 16 or (count <= _MOST_VALUES and not has_square(rough, 7))
 
 
-def _has_mid_tones(file: Path) -> bool:
-    """A quick test, because a JPEG decodes fast at a small size."""
+def _is_plainly_a_photo(file: Path) -> bool:
+    """A quick test on a small copy. A JPEG mask has only two tones, apart from its edges."""
     with open_image(read_bytes(file), file) as image:
+        is_lossless = image.format == "PNG"
         image.draft("L", (_SIDE, _SIDE))
+        image.thumbnail((_SIDE, _SIDE), Image.Resampling.NEAREST, reducing_gap=None)
+        if is_lossless:
+            return image.mode.startswith("RGB") and image.getcolors(_MOST_VALUES) is None
         levels = np.asarray(image.convert("L"))
     return bool(((levels > 0.2 * levels.max()) & (levels < 0.7 * levels.max())).mean() > 0.1)
 

@@ -24,7 +24,8 @@ SEPARATOR = re.compile(r"[\s_.-]+")
 _HEADS = [re.compile(rf"(?:[^\W\d_]+(?:[\s_.-]+|(?=\d))){{{words}}}") for words in (1, 2)]
 _GLUED_TAIL = re.compile(r"(?<=\d)[^\W\d_]+$")
 _INNER_WORD = re.compile(r"[\s_.-][^\W\d_]+(?=([\s_.-]))")
-_LETTER, _DIGIT = re.compile(r"[^\W\d_]"), re.compile(r"\d")
+_WORD_NEXT = re.compile(r"[^\s_.-]*[^\W\d_]|0000$")  # _0000 is nnU-Net's first channel
+_DIGIT = re.compile(r"\d")
 
 Forms = Iterable[tuple[str, str]]
 """The ids that a name may hold, each with the form that the name then has."""
@@ -161,9 +162,9 @@ def _loose(each: Candidate) -> Forms:
 
 
 def _forms(stem: str) -> Iterator[tuple[str, str]]:
-    """`stem` without words at its end, at its start or inside. A number is always part of the id."""
+    """`stem` without words at its end, at its start or inside. A number belongs to the id."""
     gaps = list(SEPARATOR.finditer(stem))[:-4:-1]
-    ends = [g.start() for g in gaps if _LETTER.search(SEPARATOR.split(stem[g.end() :], 1)[0])]
+    ends = [g.start() for g in gaps if _WORD_NEXT.match(stem, g.end())]
     ends += [glued.start() for glued in _GLUED_TAIL.finditer(stem)]
     starts = [head.end() for pattern in _HEADS if (head := pattern.match(stem))]
     for start in (0, *starts):

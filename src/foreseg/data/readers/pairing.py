@@ -1,6 +1,6 @@
 """What becomes of images that have no labels, and of labels that have no image."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -58,17 +58,28 @@ def report_lost_images(folder: Folder, labels: list[Path]) -> None:
 
 
 def without_labels(
-    folder: Folder, images: Iterable[Path], labelled: Iterable[Path], default: str = ""
+    folder: Folder,
+    images: Iterable[Path],
+    labelled: Iterable[Path],
+    default: str = "",
+    *,
+    declared: Collection[Path] = (),
 ) -> list[Entry]:
     """Apply the config's `without_labels` to those of `images` that are not `labelled`.
 
-    The format's `default` applies only beside labelled images. Other folders are left out.
+    The format's `default` applies only beside labelled images and in the `declared` folders.
+    Other folders are left out.
     """
     done = set(labelled)
     images = [file for file in images if file not in done and folder.parse(file).split != "test"]
     if not (choice := folder.config.without_labels or "") and images:
         in_use = {folder.folders(file) for file in done}
-        images, choice = [file for file in images if folder.folders(file) in in_use], default
+        images = [
+            file
+            for file in images
+            if folder.folders(file) in in_use or any(map(file.is_relative_to, declared))
+        ]
+        choice = default
     if not choice:
         _report_by_folder(
             folder,

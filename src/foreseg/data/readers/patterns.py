@@ -23,26 +23,30 @@ def is_pattern(text: str) -> bool:
 def select(
     folder: Folder, files: Iterable[Path], patterns: list[str], ids: Container[str] = ()
 ) -> list[Candidate]:
-    """The `files` that match. Where `{id}` could end in two places, one of `ids` is preferred."""
-    regexes = [
-        (_compile(pattern, lazy=False), _compile(pattern, lazy=True)) for pattern in patterns
-    ]
-    chosen = []
-    for file in files:
+    """The `files` that match. Where `{id}` could end in several places, one of `ids` is best."""
+    regexes, chosen = list(map(_compile, patterns)), []
+    for file in files if patterns else ():
         path = unicodedata.normalize("NFC", folder.relative(file))
-        for greedy, lazy in regexes:
-            if match := greedy.fullmatch(path):
-                found = _with_fields(candidate(folder, file), match)
-                if found.label and found.stem not in ids and (other := lazy.fullmatch(path)):
-                    shorter = _with_fields(found, other)
-                    found = shorter if shorter.stem in ids else found
-                chosen.append(found)
-                break
+        if match := next(filter(None, (regex.fullmatch(path) for regex in regexes)), None):
+            chosen.append(_with_fields(candidate(folder, file), _fields(match, ids)))
     return chosen
 
 
-def _with_fields(found: Candidate, match: re.Match[str]) -> Candidate:
+def _fields(match: re.Match[str], ids: Container[str]) -> dict[str, str]:
+    """In a_1_big_cat, `{id}_{class}` may divide at any underscore."""
     fields = match.groupdict()
+    if fields.keys() >= {"id", "class"} and fields["id"] not in ids:
+        first, second = sorted(("id", "class"), key=match.start)
+        gap = match.string[match.end(first) : match.start(second)]
+        parts = match.string[match.start(first) : match.end(second)].split(gap or "/")
+        for cut in range(1, len(parts) if "/" not in gap else 0):
+            other = {first: gap.join(parts[:cut]), second: gap.join(parts[cut:])}
+            if other["id"].rpartition("/")[2] in ids:
+                return fields | other
+    return fields
+
+
+def _with_fields(found: Candidate, fields: dict[str, str]) -> Candidate:
     if "id" in fields:
         found = found._replace(stem=fields["id"].rpartition("/")[2], is_exact=True)
     if "split" in fields:
@@ -51,10 +55,10 @@ def _with_fields(found: Candidate, match: re.Match[str]) -> Candidate:
     return found._replace(label=fields.get("class", ""))
 
 
-def _compile(pattern: str, *, lazy: bool) -> re.Pattern[str]:
+def _compile(pattern: str) -> re.Pattern[str]:
     text = unicodedata.normalize("NFC", pattern).replace("\\", "/").removeprefix("./").strip("/")
     if not is_pattern(text):
-        return re.compile(f"(.+/)?{re.escape(text)}/.+", re.IGNORECASE | re.DOTALL)
+        return re.compile(f"(.+/)?{re.escape(text)}(/.+)?", re.IGNORECASE | re.DOTALL)
     if any(len(re.findall(r"\*+|\{(?!split)", name)) > _MAX_WILDCARDS for name in text.split("/")):
         raise ForesegError(
             f"{CONFIG_FILE}: {pattern} has more than {_MAX_WILDCARDS} wildcards in one name."
@@ -73,6 +77,7 @@ def _compile(pattern: str, *, lazy: bool) -> re.Pattern[str]:
         elif f"(?P<{name}>" in regex:
             regex += f"(?P={name})"
         else:
-            regex += f"(?P<{name}>{_FIELDS[name]}{'?' if lazy and name == 'id' else ''})"
-    # A pattern may end at a folder, or leave out the file's suffix.
-    return re.compile(regex + r"(?:\.\w+|/.+)??", re.IGNORECASE | re.DOTALL)
+            regex += f"(?P<{name}>{_FIELDS[name]})"
+    if not re.search(r"\.(\w+|\*)$", text):  # it ends at a folder, or leaves out the suffix
+        regex += r"(?:\.\w+|/.+)"
+    return re.compile(regex, re.IGNORECASE | re.DOTALL)

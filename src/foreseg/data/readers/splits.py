@@ -68,8 +68,7 @@ def divide_as_declared(
         elif (entry.split or "train") not in declared:
             divided.append(entry)
         else:
-            own = [file for file in entry.files if file != entry.document]
-            folder.pass_over(own, f"Files in no split of {source} are left out")
+            folder.pass_over(entry.files, f"Files in no split of {source} are left out")
     return divided
 
 

@@ -48,9 +48,11 @@ def read(folder: Folder) -> Listing | None:
     if in_labels := set(labels):
         matches = [match for match in matches if match.labels.file in in_labels]
     labelled = {image.file for match in matches for image, _ in match.images}
-    blank = without_labels(folder, images, labelled, default="background")
-    matches = decided(folder, matches, labels)
     descriptions = _find_descriptions(folder)
+    splits = {yaml: _declared_splits(folder, yaml, each) for yaml, each in descriptions.items()}
+    training = [path for declared in splits.values() for path in declared.get("train", [])]
+    blank = without_labels(folder, images, labelled, "background", declared=training)
+    matches = decided(folder, matches, labels)
 
     @cache
     def nearest(folders: Folders) -> Path | None:
@@ -63,9 +65,8 @@ def read(folder: Folder) -> Listing | None:
         description = descriptions[yaml] if yaml else None
         found = list(_entries(folder, own, yaml, description))
         found += [entry for entry in blank if nearest(folder.folders(entry.files[0])) == yaml]
-        if yaml and description and not folder.config.splits:
-            declared = _declared_splits(folder, yaml, description)
-            found = divide_as_declared(folder, found, declared, yaml.name)
+        if yaml and not folder.config.splits:
+            found = divide_as_declared(folder, found, splits[yaml], yaml.name)
         entries += found
     return Listing("yolo", entries)
 
