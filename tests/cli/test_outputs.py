@@ -26,6 +26,7 @@ OUTPUTS = {
     ("export MODEL --overwrite --share out", "share"): MODEL_FILES,
     ("export MODEL --onnx out.onnx", "onnx"): ["out.onnx"],
     (f"add MODEL DATA --classes {NEW} --out new --json out.json", "json"): ["out.json"],
+    ("prepare MODEL IMAGES --out new --json out.json", "json"): ["out.json"],
     ("eval MODEL DATA --json out.json", "json"): ["out.json"],
     ("info MODEL --json out.json", "json"): ["out.json"],
     ("check DATA --json out.json", "json"): ["out.json"],
@@ -90,7 +91,7 @@ def test_a_file_of_the_user_s_is_never_replaced(run, line, name):
     result = run(line)
     assert file.read_text() == MINE
     assert result.returncode == 2, result.stderr
-    assert "out" in result.stderr or "ADEChallenge" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: ")  # and not one of usage
     assert not Path("new").exists()
 
 

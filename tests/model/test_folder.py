@@ -98,6 +98,15 @@ def test_a_model_says_what_it_is(first_model):
     assert "4 classes (background, house, tree, car), closed-form, on cpu" in repr(model)
 
 
+def test_a_rejected_model_says_so_and_its_copy_does_not_say_why(first_model, tmp_path, capsys):
+    model = shutil.copytree(first_model("closed-form"), tmp_path / "model")
+    values = json.loads((model / "model.json").read_text())
+    (model / "model.json").write_text(json.dumps(values | {"rejected": ["a.png lost its car."]}))
+    copy = foreseg.export(model, share=tmp_path / "copy")
+    assert "is a rejected model. a.png lost its car." in capsys.readouterr().err
+    assert foreseg.load(copy).description.rejected == ["A gate rejected it."]
+
+
 def test_a_model_s_own_files_are_told_from_the_user_s(first_model, tmp_path):
     assert [foreign_files(path.parent) for path in V1.glob("*/model.json")] == [[]] * 3
     model = shutil.copytree(first_model("finetune"), tmp_path / "model")

@@ -6,7 +6,7 @@ from foreseg.data import Data
 from foreseg.engine.inference import Predictor
 from foreseg.errors import ForesegError
 from foreseg.model import sharing
-from foreseg.model.folder import Model, opened
+from foreseg.model.folder import Model, opened_for_use
 from foreseg.model.scoring import with_scores
 from foreseg.runtime.console import log
 from foreseg.runtime.hardware import Hardware
@@ -32,7 +32,7 @@ def export(
         confidence: Give the ONNX file a second output, each pixel's probability.
         share: The folder to write: a copy of the model without local paths or stored images.
         with_memory: Keep the stored exemplar images in the copy.
-        data: Evaluate on its `val` split, for the copy's model card.
+        data: Evaluate on it as `eval` does, for the copy's model card.
         overwrite: Replace a model at `share`, and a file at `onnx` that is not foreseg's own.
         device: Where to evaluate: "cpu", "cuda" or "cuda:N". A loaded model keeps its own.
 
@@ -45,7 +45,7 @@ def export(
         raise ForesegError("--confidence is an output of the ONNX file. Give --onnx FILE too.")
     if (with_memory or data is not None) and not share:
         raise ForesegError("--with-memory and --data go with --share DIR.")
-    loaded = opened(model, device)
+    loaded = opened_for_use(model, device)
     Outputs(loaded.folder, data, overwrite=overwrite).check(onnx)
     if share:
         sharing.check_target(loaded, Path(share), overwrite)

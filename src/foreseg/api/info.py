@@ -37,7 +37,7 @@ def info(
 
     Args:
         model: A model folder, a Hub name or a loaded model.
-        data: Evaluate on its `val` split. By default, the scores stored with the model are shown.
+        data: Evaluate on it, as `eval` does. By default, the model's stored scores are shown.
         images: Also list the images that went into each step, but for forgotten ones.
         json: Also write the description to this file.
         device: Where to evaluate: "cpu", "cuda" or "cuda:N". A loaded model keeps its own.

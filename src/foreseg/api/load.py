@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from foreseg.model.folder import Model, opened
+from foreseg.model.folder import Model, opened_for_use
 
 
 def load(model: str | Path | Model, device: str | None = None) -> Model:
@@ -15,6 +15,6 @@ def load(model: str | Path | Model, device: str | None = None) -> Model:
     Raises:
         ForesegError: It is no model, or its files are damaged.
     """
-    loaded = opened(model, device)
+    loaded = opened_for_use(model, device)
     _ = loaded.predictor  # damaged weights should show now, not at the first image
     return loaded

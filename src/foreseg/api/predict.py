@@ -6,7 +6,7 @@ from typing import Literal, Unpack, overload
 from foreseg.data.inputs import Images
 from foreseg.engine.tiling import InferenceScale
 from foreseg.errors import ForesegError
-from foreseg.model.folder import Masks, MasksAndConfidences, Model, ScaleOptions, opened
+from foreseg.model.folder import Masks, MasksAndConfidences, Model, ScaleOptions, opened_for_use
 from foreseg.model.prediction_files import write_predictions
 
 ModelSource = str | Path | Model
@@ -73,7 +73,7 @@ def predict(
     Raises:
         ForesegError: Some images cannot be read. It names them, once all others are written.
     """
-    view, loaded = InferenceScale.of(tile, scale), opened(model, device)
+    view, loaded = InferenceScale.of(tile, scale), opened_for_use(model, device)
     if out is None:
         if overlays:
             raise ForesegError("Overlays are files. Give `out`, the folder to write them to.")

@@ -35,7 +35,7 @@ CLASSES = Annotated[
     Option(help=r"The classes to learn, such as cat,dog or 'tv\, monitor'. Default: all."),
 ]
 CLASS_NAMES = Annotated[str | None, Option(help="Class names, for data that does not give any.")]
-EVAL_DATA = Annotated[Path | None, Option(help="Evaluate the model on this data's val split.")]
+EVAL_DATA = Annotated[Path | None, Option(help="Evaluate the model on this data, as eval does.")]
 SCALE = Annotated[float, Option(help="Upsample the network's input by this factor.")]
 TILE = Annotated[
     str | None,

@@ -30,6 +30,7 @@ from foreseg.model.hub import DESCRIPTION, ModelSource
 from foreseg.model.image_list import ImageList, read_image_list, write_image_list
 from foreseg.networks.base import Network
 from foreseg.runtime.cache import digest
+from foreseg.runtime.console import log
 from foreseg.runtime.files import write_file
 from foreseg.runtime.hardware import Hardware
 from foreseg.runtime.tensor_files import checksum, load_tensors, save_tensors
@@ -206,6 +207,14 @@ def _folder_settings() -> set[str]:
 def opened(model: str | Path | Model, device: str | None) -> Model:
     """`model`, opened on `device` if it is a folder or a Hub name. A `Model` keeps its device."""
     return model if isinstance(model, Model) else Model(model, device)
+
+
+def opened_for_use(model: str | Path | Model, device: str | None) -> Model:
+    """As `opened`, with a warning if the folder is that of a rejected model."""
+    loaded = opened(model, device)
+    if loaded is not model and (reasons := loaded.description.rejected):
+        log.warning(f"{loaded.source.name} is a rejected model. {' '.join(reasons)}")
+    return loaded
 
 
 def write_model(
