@@ -1,6 +1,8 @@
 """Every output of every command, against a file that is the user's."""
 
+import inspect
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -76,8 +78,8 @@ def test_every_path_of_every_command_is_an_input_or_is_tested_here():
     paths = {
         (name, parameter.name)
         for name, command in get_command(app).commands.items()
-        for parameter in command.params
-        if parameter.type.name == "path" and parameter.name not in INPUTS
+        for parameter in inspect.signature(command.callback).parameters.values()
+        if "Path" in repr(get_args(parameter.annotation)[:1]) and parameter.name not in INPUTS
     }
     assert paths == {(line.split()[0], option) for line, option in OUTPUTS}
 

@@ -81,6 +81,12 @@ def test_its_own_file_in_an_input_folder_is_replaced_unless_it_is_read(path):
     assert path.read_bytes() == b"second"
 
 
+def test_its_own_file_that_has_become_an_input_is_never_replaced(path):
+    Outputs().write(path, b"mask")
+    with pytest.raises(ForesegError, match="part of an input"):
+        Outputs(path.parent, overwrite=True).write(path, b"scores")
+
+
 def test_a_folder_or_a_path_through_a_file_is_refused_before_the_work(path):
     path.write_bytes(b"mine")
     with pytest.raises(ForesegError, match="is not a file"):

@@ -73,7 +73,7 @@ class Outputs:
             elif is_stream(path):
                 path.write_bytes(content)
             else:  # the receipt comes first, so that a kill leaves no file without one
-                _keep(_receipt(path, hashlib.sha256(content).digest()))
+                _keep(_receipt(path, hashlib.sha256(content).digest(), self._is_among_inputs(path)))
                 write_file(_real(path), content, durable=durable)
 
     def _objection(self, path: Path) -> str | None:
@@ -86,10 +86,9 @@ class Outputs:
             return None
         if not path.is_file():
             return "exists, and is not a file. Choose another output."
-        if is_own(path):
+        if is_own(path, among_inputs := self._is_among_inputs(path)):
             return None
-        folders = {*_real(path).parents, *Path(os.path.abspath(path)).parents}  # noqa: PTH100
-        if any(_identity(folder) in self._inputs for folder in folders if folder.exists()):
+        if among_inputs:
             return "is part of an input, which is never replaced. Choose another output."
         if self._overwrite or path.stat().st_size == 0:
             return None
@@ -98,14 +97,22 @@ class Outputs:
             "Choose another output, or replace it with --overwrite."
         )
 
+    def _is_among_inputs(self, path: Path) -> bool:
+        folders = {*_real(path).parents, *Path(os.path.abspath(path)).parents}  # noqa: PTH100
+        return any(_identity(folder) in self._inputs for folder in folders if folder.exists())
 
-def is_own(path: Path) -> bool:
-    """Whether `Outputs` wrote this file, as it is now."""
+
+def is_own(path: Path, among_inputs: bool = False) -> bool:
+    """Whether `Outputs` wrote this file, as it is now.
+
+    With `among_inputs`, only a file that was written into an input folder counts, such as scores
+    kept with the data. Any other has become an input since, as predicted masks may.
+    """
     if not path.is_file():
         return False
     with suppress(OSError), path.open("rb") as file:
-        receipt = _receipt(path, hashlib.file_digest(file, "sha256").digest())
-        return receipt.encode() in (RECEIPTS.folder / receipt[:2]).read_bytes()
+        content_hash = hashlib.file_digest(file, "sha256").digest()
+        return any(_is_kept(_receipt(path, content_hash, each)) for each in {True, among_inputs})
     return False
 
 
@@ -123,8 +130,14 @@ def standard_stream(path: Path) -> TextIO | None:
     return None
 
 
-def _receipt(path: Path, content_hash: bytes) -> str:
-    return digest(str(_real(path)), content_hash)
+def _receipt(path: Path, content_hash: bytes, among_inputs: bool) -> str:
+    return digest(str(_real(path)), content_hash, among_inputs)
+
+
+def _is_kept(receipt: str) -> bool:
+    with suppress(OSError):
+        return receipt.encode() in (RECEIPTS.folder / receipt[:2]).read_bytes()
+    return False
 
 
 def _keep(receipt: str) -> None:
