@@ -128,6 +128,11 @@ def test_labelling_that_stopped_halfway(tmp_path):
     assert outcomes(tmp_path, lambda root: len(names_in(root, "all"))) == [12, 7]
 
 
+def test_empty_masks_are_doubted_only_if_they_are_nearly_all_or_all_at_the_end(tmp_path):
+    assert len(names_in(plain(tmp_path / "a", *[scene(1), scene(), scene()] * 4), "all")) == 12
+    assert len(answers(plain(tmp_path / "b", *[scene(1), *[scene()] * 10] * 2))) == 2
+
+
 def test_a_few_empty_masks_are_background_and_named(tmp_path):
     plain(tmp_path, scene(1), scene(), scene(1))
     assert "1 of 3 masks are empty, and count as all background: 1." in notes(tmp_path)

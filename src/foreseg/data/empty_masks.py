@@ -41,11 +41,13 @@ def settle_empty_masks(
 
 
 def _looks_unfinished(items: list[CheckedSample]) -> bool:
-    """Whether most masks are empty, or all from some point on."""
-    in_order = sorted(items, key=lambda item: (len(item.sample.name), item.sample.name))
+    """Whether nine in ten masks are empty, or so many of the last that it is no coincidence."""
+    count = sum(item.is_empty for item in items)
+    by_number = sorted(items, key=lambda item: (len(item.sample.name), item.sample.name))
     last = max(
         len(list(takewhile(lambda item: item.is_empty, reversed(order))))
-        for order in (items, in_order)
+        for order in (items, by_number)
     )
-    count = sum(item.is_empty for item in items)
-    return count >= _FEW and (2 * count > len(items) or (last >= _FEW and 10 * last >= len(items)))
+    rate_before = (count - last + 1) / (len(items) - last + 2)
+    has_stopped = 10 * last >= len(items) and last >= _FEW and rate_before**last < 0.001
+    return has_stopped or count >= max(0.9 * len(items), 4 * _FEW)

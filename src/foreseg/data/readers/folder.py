@@ -51,6 +51,8 @@ class Folder:
 
     def __post_init__(self) -> None:
         self.images = [file for file in self.files if is_image(file)]
+        self._names = {file: file.name.lower() for file in self.files}
+        self.parse = cache(self._parse)
         self.looks_like_mask = cache(looks_like_mask)
         self._parse_once = cache(self._parse_folders)
         self.splits_of = cache(self._find_splits)
@@ -61,7 +63,8 @@ class Folder:
         other = copy.copy(self)
         other.findings, other.accounted = Findings(), dict(self.accounted)
         if without:
-            other.files = [file for file in self.files if file not in without]
+            other._names = {f: name for f, name in self._names.items() if f not in without}
+            other.files = list(other._names)
             other.images = [file for file in self.images if file not in without]
         return other
 
@@ -78,10 +81,10 @@ class Folder:
         return [file for file in self.images if file.parts[: len(folder.parts)] == folder.parts]
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
-        return [file for file in self.files if file.name.lower().endswith(suffixes)]
+        return [file for file, name in self._names.items() if name.endswith(suffixes)]
 
     def named(self, *names: str) -> list[Path]:
-        return [file for file in self.files if file.name.lower() in names]
+        return [file for file, name in self._names.items() if name in names]
 
     def documents(self, suffix: str) -> list[Path]:
         """The annotation files to consider."""
@@ -95,7 +98,7 @@ class Folder:
     def relative(self, path: Path) -> str:
         return "/".join(path.parts[len(self.root.parts) :]) or "."
 
-    def parse(self, file: Path) -> PathParts:
+    def _parse(self, file: Path) -> PathParts:
         split, role, prefix = self._parse_once(self.folders(file))
         return PathParts(split, role, unicodedata.normalize("NFC", prefix + file.stem))
 
