@@ -65,6 +65,12 @@ def test_a_small_class_that_loses_half_its_pixels_fails(size):
     assert [text.split()[0] for text in found.problems(5, None)] == ["owl"]
 
 
+@pytest.mark.parametrize(("left", "drop"), [(90, 0), (50, 50)])
+def test_a_remembered_class_may_lose_a_little_to_the_background_but_not_half(left, drop):
+    found = judge([(row(), row((OWL, 100)), row((OWL, left)))], remembered={OWL: 0})
+    assert found.classes[OWL].drop == pytest.approx(drop, abs=0.1)
+
+
 def test_an_outline_that_shifts_is_no_drop():
     found = judge([(row(), row((OWL, 20)), row((0, 2), (OWL, 20))), LEARNED])
     assert (found.classes[OWL].drop, found.problems(0, None)) == (0, [])

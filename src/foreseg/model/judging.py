@@ -13,8 +13,12 @@ from foreseg.model.verdict import ClassVerdict
 
 NOT_LEARNED, COLLAPSED = 10.0, 30.0
 """The IoU and the drop that stand in for a limit that is not set."""
-LEAST_AREA = 0.01
-"""In images. An unlabelled class's loss is a share of at least this, since a speck is no class."""
+SPECK, LEAST_AREA = 0.0005, 0.01
+"""Areas in images, summed over all of them. Less than the first does not show an unlabelled class,
+and a loss is taken as a share of at least the second."""
+REFIT = 0.25
+"""A new fit changes its mind on up to this share of a class in a few images, for better or worse.
+Where the model remembers its earlier images, those judge such changes."""
 MANY_OBJECTS = 30
 """A class with fewer objects may lose none. One with more may lose `max_drop` percent of them."""
 TINY = 0.0025
@@ -82,10 +86,13 @@ class Judge:
             before, after = map(_iou, counts[..., c])
             if before is not None and after is not None:
                 return before - after
-        union = tally.kept[c].sum() + tally.kept[:, c].sum() - tally.kept[c, c]
-        if c in tally.negatives or not (tally.kept[c].any() or union > LEAST_AREA):
+        before, after = tally.kept[c].sum(), tally.kept[:, c].sum()
+        union = before + after - tally.kept[c, c]
+        if c in tally.negatives or (before < SPECK and union < LEAST_AREA):
             return None
-        return float(100 * tally.changed[c] / max(union, LEAST_AREA))
+        net_loss = tally.kept[c, : tally.old_classes].sum() - after
+        is_refit = c in self.remembered_drops and net_loss < REFIT * max(before, LEAST_AREA)
+        return float(100 * (tally.taken if is_refit else tally.changed)[c] / max(union, LEAST_AREA))
 
     def _learning_problems(self, c: int, min_iou: float | None) -> Iterator[str]:
         name, iou = self.names[c], self.classes[c].iou

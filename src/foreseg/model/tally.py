@@ -60,8 +60,8 @@ class Tally:
         """The new model's predictions across; and down, the labels or the parent's predictions."""
         self.kept = np.zeros((self.classes, self.classes))
         """Like `moves`, in areas, without what the parent had wrong or was meant to give up."""
-        self.changed = np.zeros(self.classes)
-        """The area that went to new classes, plus what was lost or gained on balance otherwise."""
+        self.taken, self.changed = np.zeros((2, self.classes))
+        """The area that went to new classes; and that plus any other loss or gain on balance."""
         self.label_areas = np.zeros(self.classes)
         self.images = np.zeros(self.classes, np.int64)
         """In how many each class is labelled."""
@@ -88,6 +88,7 @@ class Tally:
         changed = taken.sum(1) + np.abs(among_old.sum(0) - among_old.sum(1))
         slack = OUTLINE_SHIFT * _outlines(before, self.old_classes) / np.sqrt(truth.size)
         self.kept += kept
+        self.taken[: self.old_classes] += (taken.sum(1) - slack).clip(min=0)
         self.changed[: self.old_classes] += (changed - slack).clip(min=0)
         if share := float(changed[1:].sum()):
             self._show(trial, share, (truth, before, after))
