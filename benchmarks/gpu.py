@@ -54,7 +54,7 @@ DIGITS = {FROM_CPU: 3, FROM_EAGER: 3, **train_step.DIGITS}
 
 def time_iteration(case: str, bench: Bench, work: Path) -> Row:
     hardware = Hardware.choose(bench.device)
-    samples = train_step.jpeg_samples(work, 128 if hardware.is_gpu else 4)
+    samples = train_step.jpeg_samples(work / "data", 128 if hardware.is_gpu else 4)
     small = {k: v for k, v in tiny(train_step.CASES[case][0]).items() if k != "method"}
     repeats, settings = (10, {}) if hardware.is_gpu else (1, small)
     gc.collect()  # the last case's networks would count towards the peak
@@ -81,14 +81,14 @@ def attempt(check: Check, bench: Bench, threads: int) -> Row:
     def note_fallback(record: logging.LogRecord) -> bool:
         if "training is slower" in record.getMessage():
             faults.append(record.getMessage())
-        return True
+        return record.levelno >= logging.ERROR  # tiny models earn many warnings
 
     torch.set_num_threads(threads)
     with (
+        log_level(logging.WARNING),
         patch.dict(os.environ, FORESEG_CACHE=str(work / "cache")),
         patch("torch._inductor.config.compile_threads", threads),
         patch.object(log, "filters", [note_fallback]),
-        log_level(logging.WARNING),
         (work / "output.txt").open("w") as output,
         redirect_stdout(output),
     ):

@@ -178,6 +178,7 @@ COMMANDS = {
 """The model's method, the command line, and how to compare its `out` with that on the CPU."""
 
 
+@patch("foreseg.api.demo.write_scenes", lambda folder, **_: write_scenes(folder, train=16, val=4))
 @patch.dict("foreseg.api.demo.SETTINGS", iterations=12, iterations_per_class=3)
 def check_command(label: str, bench: Bench, work: Path) -> Row:
     """In the default precision, and then in fp32 on both devices."""

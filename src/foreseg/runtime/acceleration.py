@@ -55,7 +55,7 @@ def compiling(networks: Iterable[nn.Module], *, or_eager: bool = True) -> Iterat
                 recompile_limit=64, specialize_float=True, suppress_errors=or_eager
             ),
             # A backward pass that is compiled only when it runs could no longer fall back.
-            autograd_config.patch(force_non_lazy_backward_lowering=True),  # type: ignore[attr-defined]
+            autograd_config.patch(force_non_lazy_backward_lowering=True),
             # A class count that happens to equal the batch size must not be tied to it.
             shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):

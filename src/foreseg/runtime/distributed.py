@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -40,8 +40,8 @@ def join(device: torch.device) -> None:
         torch.cuda.set_device(device)  # NCCL sends objects through the current device
     if is_job() and not dist.is_initialized():
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=TIMEOUT)
-        _patient_group = group = dist.new_group(timeout=timedelta(days=20))
-        atexit.register(_leave, group.get_group_store(), world_size())
+        _patient_group = cast(dist.ProcessGroup, dist.new_group(timeout=timedelta(days=20)))
+        atexit.register(_leave, _patient_group.get_group_store(), world_size())
 
 
 def _leave(store: dist.Store, ranks: int) -> None:
