@@ -154,7 +154,9 @@ def test_a_step_that_changes_nothing_gives_the_parent_again(
         assert (result.returncode, result.stdout) == (0, "")
         assert "Nothing would change" in result.stderr
     assert list(out.parent.iterdir()) == [out]
-    assert foreseg.info(out, images=True) == foreseg.info(parent, images=True)
+    ours, theirs = (foreseg.info(model, images=True) for model in (out, parent))
+    assert theirs.files.items() <= ours.files.items()  # version 1 had no checksum of the card
+    assert ours.model_dump(exclude={"files"}) == theirs.model_dump(exclude={"files"})
     assert_same_model(out, parent)
     assert "already holds a different model" in " ".join(cli(*words, "--seed", 1).stderr.split())
     assert cli(*words, "--seed", 1, "--overwrite").returncode == 0

@@ -35,6 +35,8 @@ from foreseg.settings import Scope, Settings
 
 UNKNOWN_IMAGES = 1000
 """The training set size that is assumed for an imported model."""
+Write = Callable[[Path], Any]
+"""Writes a model into a new folder."""
 Inspect = Callable[[Model], ModelDescription]
 """Judges a new model, and returns its description with what was found."""
 
@@ -143,56 +145,41 @@ class StepTrainer:
         done = partial(is_done, target, self.recipe, source, overwrite, defaults)
         if distributed.on_rank_zero(done):
             log.info(f"{out} is already trained, from the same data and settings.")
-            if inspect and len((model := Model(out, device)).description.lineage) > len(
-                self.lineage
-            ):
+            if inspect and self._is_new_step(model := Model(out, device)):
                 inspect(model)
             return out
         self.method.check(self.settings, self.step(hardware, RunFolder(target)))
         with running(target, self.recipe, overwrite=overwrite, defaults=defaults) as run:
-            aside = inspect and distributed.on_rank_zero(
-                lambda: rejected_folder(named(out), self.recipe)
-            )
-            write: Callable[[Path], Any]
-            try:
-                if aside and aside.exists() and not overwrite:
-                    log.info(f"{aside} is already trained, from the same data and settings.")
-                    write = partial(shutil.copytree, aside, copy_function=_link)
-                else:
-                    write = self._learn(hardware, run)
-            except NothingToLearnError:
-                if not self.parent:
-                    raise
-                write, inspect = (
-                    partial(write_unchanged, model=self.parent, recipe=self.recipe),
-                    None,
-                )
-            if inspect and aside:
+            aside = distributed.on_rank_zero(partial(rejected_folder, named(out), self.recipe))
+            write: Write
+            if inspect and aside.exists() and not overwrite:
+                log.info(f"{aside} is already trained, from the same data and settings.")
+                write = partial(shutil.copytree, aside, copy_function=_link)
+            else:
+                write = self._learn(hardware, run)
+            if inspect:
                 draft = _drafted(write, run)
-                description = inspect(Model(draft, device))
-                distributed.on_rank_zero(lambda: write_description(draft, description))
                 write = draft.rename
-                if description.rejected:
-                    out, target = aside, aside.resolve()
-
-            def publish() -> None:
-                is_taken(target, overwrite=True)  # the user may have put files there meanwhile
-                run.publish(write, target)
-
-            distributed.on_rank_zero(publish)
+                if self._is_new_step(model := Model(draft, device)):
+                    description = inspect(model)
+                    distributed.on_rank_zero(partial(write_description, draft, description))
+                    out = aside if description.rejected else out
+            distributed.on_rank_zero(partial(_publish, write, run, out.resolve()))
         return out
 
     def changed_nothing(self, result: Model) -> bool:
         """Whether the `result` of `run` is the parent model again. If so, the user is told."""
-        if unchanged := len(result.description.lineage) == len(self.lineage):
+        if unchanged := not self._is_new_step(result):
             log.warning(
                 f"Nothing would change: the model has already learned all that {self.split.source} "
                 f"shows. {result.folder} is the same model, with no new step."
             )
         return unchanged
 
-    def _learn(self, hardware: Hardware, run: RunFolder) -> Callable[[Path], None]:
-        """Train, and return the function that writes the model into a folder."""
+    def _is_new_step(self, result: Model) -> bool:
+        return len(result.description.lineage) > len(self.lineage)
+
+    def _learn(self, hardware: Hardware, run: RunFolder) -> Write:
         task = "Preparing" if self.preparing else f"Learning {', '.join(self.names)}"
         for index, class_id in self.data.ids.items():
             if class_key(given := self.split.classes[index]) != class_key(self.classes[class_id]):
@@ -204,9 +191,14 @@ class StepTrainer:
         )
         gpus = [hardware.device] if hardware.is_gpu else []
         with torch.random.fork_rng(gpus), hardware.in_use(self.settings.images_per_iteration):
-            return self._train(hardware, run)
+            try:
+                return self._train(hardware, run)
+            except NothingToLearnError:
+                if not self.parent:
+                    raise
+                return partial(write_unchanged, model=self.parent, recipe=self.recipe)
 
-    def _train(self, hardware: Hardware, run: RunFolder) -> Callable[[Path], None]:
+    def _train(self, hardware: Hardware, run: RunFolder) -> Write:
         method, state = self.begin(hardware, run)
         images = [*(self.parent.read_image_list() if self.parent else ()), listed(self.samples)]
         if shared := self.shared_first_step:
@@ -312,7 +304,7 @@ class StepTrainer:
         )
 
 
-def _drafted(write: Callable[[Path], Any], run: RunFolder) -> Path:
+def _drafted(write: Write, run: RunFolder) -> Path:
     """Write the model inside the run's folder, where nobody takes it for a finished one."""
     draft = run.path / ".model.draft"
 
@@ -323,6 +315,11 @@ def _drafted(write: Callable[[Path], Any], run: RunFolder) -> Path:
 
     distributed.on_rank_zero(write_draft)
     return draft
+
+
+def _publish(write: Write, run: RunFolder, out: Path) -> None:
+    is_taken(out, overwrite=True)  # the user may have put files there meanwhile
+    run.publish(write, out)
 
 
 def _link(source: str, target: str) -> None:

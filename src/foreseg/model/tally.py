@@ -13,6 +13,7 @@ from foreseg.data.resizing import resize_image, resize_map, within
 from foreseg.drawing.overlays import overlay
 from foreseg.engine.metrics import count_pixels
 from foreseg.model.trials import Trial
+from foreseg.runtime.paths import without_paths
 
 SIZEABLE = 0.01
 """An object is followed on its own if it fills this share of its image."""
@@ -150,7 +151,7 @@ class Tally:
             size = within(masks[0].shape, PICTURE_SIDE)
             image = resize_image(trial.sample.read_image(), size)
             pictures = [overlay(image, resize_map(mask, size)) for mask in masks]
-            self._keep_worst([ChangedImage(share, trial.sample.name, pictures)])
+            self._keep_worst([ChangedImage(share, without_paths(trial.sample.name), pictures)])
 
     def _keep_worst(self, more: list[ChangedImage]) -> None:
         self.worst = heapq.nlargest(WORST_IMAGES, self.worst + more, key=lambda each: each[:2])
