@@ -133,7 +133,7 @@ def _judge(before: Model, after: Model, split: Split, max_change: float) -> Verd
     pairs = track(
         predict_both(before, after, samples), "Comparing", len(samples) // distributed.world_size()
     )
-    counts = [(np.count_nonzero(old != new), old.size) for _, old, new in pairs]
+    counts = [(int((old != new).sum()), old.size) for _, old, new in pairs]
     changed, pixels = np.sum([pair for mine in distributed.gather(counts) for pair in mine], axis=0)
     change = float(100 * changed / pixels)
     log.info(f"On {counted(len(samples), 'image')}, {change:.2f}% of the pixels changed class.")

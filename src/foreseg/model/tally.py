@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from foreseg.data import IGNORE, Mask, RgbImage
+from foreseg.data import BACKGROUND, IGNORE, Mask, RgbImage
 from foreseg.data.resizing import resize_image, resize_map, within
 from foreseg.drawing.overlays import overlay
 from foreseg.engine.metrics import count_pixels
@@ -112,7 +112,7 @@ class Tally:
     ) -> Mask:
         """Count the old objects. Returns `before`, with `IGNORE` where the labels refute it."""
         reference, is_new = before.copy(), after >= self.old_classes
-        for c in np.flatnonzero(np.bincount(before.ravel())[1:]) + 1:
+        for c in sorted({*np.flatnonzero(np.bincount(before.ravel())).tolist()} - {BACKGROUND}):
             region = before == c
             if c in self.negatives:
                 reference[region] = IGNORE
@@ -135,7 +135,7 @@ class Tally:
                 if 2 * lost[part] > areas[part]:
                     taker = np.bincount(after[taken & (parts == part)]).argmax()
                     share = 100 * lost[part] / areas[part]
-                    self.lost_objects.append(LostObject(float(share), int(c), int(taker)))
+                    self.lost_objects.append(LostObject(float(share), c, int(taker)))
         return reference
 
     def _refutes(self, label: int, old_class: int) -> bool:
