@@ -102,7 +102,9 @@ def test_several_images_for_one_mask(tmp_path, pattern):
     np.testing.assert_array_equal(found, list(images.values()))
 
 
-@pytest.mark.parametrize("names", [("train", "dev"), ("train_day", "val_night"), ("a", "val_b")])
+@pytest.mark.parametrize(
+    "names", [("train", "dev"), ("train_day", "val_night"), ("a", "val_b"), ("x-TR", "x-TE")]
+)
 def test_a_folder_that_may_be_set_aside_is_not_pooled(tmp_path, names):
     for name in names:
         plain(tmp_path / name, scene(1))
@@ -115,6 +117,17 @@ def test_an_annotation_file_that_may_be_set_aside_is_not_pooled(tmp_path):
             tmp_path, {f"{name}.json": coco(CAT, file_name=f"{name}.jpg"), f"{name}.jpg": photo()}
         )
     assert outcomes(tmp_path, lambda root: names_in(root, "train")) == [["train"], ["dev", "train"]]
+
+
+def test_one_set_s_class_list_is_not_lent_to_another(tmp_path):
+    plain(tmp_path / "a", scene(1))
+    plain(tmp_path / "b", scene(2), classes=None)
+    assert outcomes(tmp_path, lambda root: len(masks_of(root))) == [2]
+
+
+def test_images_in_a_subfolder_may_be_the_ones_meant(tmp_path):
+    write(plain(tmp_path, scene(1)), {"images/raw/0.jpg": photo()})
+    assert outcomes(tmp_path, lambda root: names_in(root, "train")) == [["0"], ["raw/0"]]
 
 
 def test_several_folds(tmp_path):

@@ -21,6 +21,7 @@ CLASS_LISTS = (
     "labelmap.txt",
     "label_colors.txt",
     "labels.txt",
+    "obj.names",
 )
 
 _HEADINGS = {

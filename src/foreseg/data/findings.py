@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from posixpath import commonpath, splitext
@@ -13,6 +13,9 @@ from foreseg.runtime.grouping import grouped
 
 _PROBLEMS_SHOWN = 200
 _FOLDERS_SHOWN = 6
+
+Readings = Mapping[str, Mapping[str, object]]
+"""The keys of foreseg.yaml for each way to read some data, by a line that describes it."""
 
 
 def some(items: Iterable[object], most: int = 3) -> str:
@@ -26,7 +29,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def question(doubt: str, readings: dict[str, dict[str, object]]) -> ForesegError:
+def question(doubt: str, readings: Readings) -> ForesegError:
     """The refusal of data that can be read in several ways, with the settings for each."""
     blocks = [
         "\n".join(
@@ -35,7 +38,8 @@ def question(doubt: str, readings: dict[str, dict[str, object]]) -> ForesegError
         )
         for title, keys in readings.items()
     ]
-    opening = f"{doubt} Put one of these in a foreseg.yaml in the data's folder:"
+    which = "one of these" if len(blocks) > 1 else "this"
+    opening = f"{doubt} Put {which} in a foreseg.yaml in the data's folder:"
     return ForesegError("\n\n".join([opening, *blocks]))
 
 

@@ -147,7 +147,7 @@ def _check_names(listing: Listing, folder: Folder) -> None:
         split = repeated[0].split
         own = {entry.document for entry in listing.entries if entry.split == split}
         others = sorted(folder.relative(file) for file in own if file and file not in rivals)
-        readings: dict[str, dict[str, object]] = {
+        readings = {
             path: {"splits": {split or "train": [path, *others]}}
             for path in map(folder.relative, filter(own.__contains__, rivals))
         }

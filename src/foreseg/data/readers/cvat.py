@@ -88,8 +88,8 @@ def _shape(element: Element, size: Size, where: str) -> Shape:
             degrees = float(element.get("rotation", 0))
             return shapes.ellipse(name, (x, y), (across, down), degrees, size, where)
         case "box":
-            left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
-            return shapes.box(left, top, right - left, bottom - top, size, where)
+            x, y, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
+            return shapes.box(x, y, right - x, bottom - y, size, where)
     return shapes.polygons(name, [], size)  # lines, points and the like have no area
 
 

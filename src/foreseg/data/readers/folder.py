@@ -14,7 +14,7 @@ from foreseg.data.class_lists import find_class_lists, read_class_list
 from foreseg.data.config import CONFIG_FILE, DataConfig
 from foreseg.data.disk import existing, walk
 from foreseg.data.documents import read_yaml, validated
-from foreseg.data.findings import Findings, question
+from foreseg.data.findings import Findings, Readings, question
 from foreseg.data.images import is_image
 from foreseg.data.names import LabelMap, class_key
 from foreseg.data.readers.looks import looks_like_mask
@@ -56,6 +56,7 @@ class Folder:
         self.looks_like_mask = cache(looks_like_mask)
         self._parse_once = cache(self._parse_folders)
         self.splits_of = cache(self._find_splits)
+        self._own_set = cache(self._find_own_set)
         self._read_once = cache(read_class_list)
 
     def attempt(self, without: Container[Path] = ()) -> "Folder":
@@ -74,7 +75,7 @@ class Folder:
     def pass_over(self, files: Iterable[Path], reason: str) -> None:
         self.accounted.update(dict.fromkeys(files, reason))
 
-    def ask(self, doubt: str, readings: dict[str, dict[str, object]]) -> ForesegError:
+    def ask(self, doubt: str, readings: Readings) -> ForesegError:
         return question(f"{self.root}: {doubt}", readings)
 
     def images_in(self, folder: Path) -> list[Path]:
@@ -152,8 +153,26 @@ class Folder:
             if first not in self.accounted:
                 self._check_lists_agree(first, others)
                 self.use(first)
+            if (own := self._own_set(first)) and self.folders(file)[: len(own)] != own:
+                path = self.relative(first)
+                raise self.ask(
+                    f"{path} lies in another set than {self.relative(file)}. Give each its own "
+                    "list, unless they share it.",
+                    {"they share it": {"class_list": path}},
+                )
             return label_map
         return None
+
+    def _find_own_set(self, class_list: Path) -> Folders:
+        """The folder of a list that lies in one of several sets, each with masks of its own."""
+        folders = self.folders(class_list)
+        for depth, split in enumerate(self.splits_in(folders)):
+            if not split and not self.tags(folders[depth]):
+                own = folders[: depth + 1]
+                inside = self.images_in(self.root.joinpath(*own))
+                if len(inside) < len(self.images):
+                    return own if any(self.parse(f).role == "masks" for f in inside) else ()
+        return ()
 
     def _check_lists_agree(self, first: Path, others: list[Path]) -> None:
         names = {code: class_key(name).strip("_") for code, name in self._read_once(first).names}
@@ -171,7 +190,7 @@ class Folder:
 
     @cached_property
     def _class_lists(self) -> dict[Path, list[Path]]:
-        found = find_class_lists(self.with_suffix(".txt", ".csv"), bool(self.given_names))
+        found = find_class_lists(self.with_suffix(".txt", ".csv", ".names"), bool(self.given_names))
         return grouped(found, lambda file: file.parent)
 
     def images_called(self, name: str) -> list[Path]:

@@ -86,7 +86,8 @@ def read(folder: Folder) -> Listing | None:
 
 
 def _entries(folder: Folder, file: Path, tasks: list[_Task]) -> list[Entry]:
-    names, listed = set(), []
+    names: set[str] = set()
+    listed = []
     for index, task in enumerate(tasks):
         done = [each for each in task.annotations if not each.was_cancelled]
         if not done and folder.config.without_labels != "background":

@@ -37,11 +37,14 @@ def _entries(folder: Folder, file: Path, is_alone: bool) -> Iterator[Entry]:
         named = [(match, i) for i in images if (match := _CHANNEL.fullmatch(i.stem))]
         if len(channels := sorted({match[2] for match, _ in named})) > 1:
             images_in, labels_in = (folder.relative(file.parent / n) for n in ("images", "labels"))
-            classes = {"classes": dict(label_map.names), "masks": f"{labels_in}Tr/{{id}}"}
+            shared: dict[str, object] = {
+                "classes": dict(label_map.names),
+                "masks": f"{labels_in}Tr/{{id}}",
+            }
             raise folder.ask(
                 "each channel is a file of its own, and one of them can be read.",
                 {
-                    f"channel {c}": {"images": f"{images_in}Tr/{{id}}_{c}"} | classes
+                    f"channel {c}": {"images": f"{images_in}Tr/{{id}}_{c}"} | shared
                     for c in channels
                 },
             )

@@ -72,7 +72,8 @@ def without_labels(
     """
     done = set(labelled)
     images = [file for file in images if file not in done and folder.parse(file).split != "test"]
-    if not (choice := folder.config.without_labels or "") and images:
+    choice: str = folder.config.without_labels or ""
+    if not choice and images:
         in_use = {folder.folders(file) for file in done}
         images = [
             file

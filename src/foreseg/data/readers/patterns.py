@@ -11,7 +11,7 @@ from foreseg.data.readers.matching import Candidate, candidate
 from foreseg.data.readers.words import SPLIT_WORD, split_in
 from foreseg.errors import ForesegError
 
-_FIELDS = {"id": ".+", "class": "[^/]+", "split": SPLIT_WORD.pattern}
+_FIELDS = {"id": "[^/]+", "class": "[^/]+", "split": SPLIT_WORD.pattern}
 _MAX_WILDCARDS = 3
 """In one name. Matching takes longer with each."""
 
@@ -41,14 +41,14 @@ def _fields(match: re.Match[str], ids: Container[str]) -> dict[str, str]:
         parts = match.string[match.start(first) : match.end(second)].split(gap or "/")
         for cut in range(1, len(parts) if "/" not in gap else 0):
             other = {first: gap.join(parts[:cut]), second: gap.join(parts[cut:])}
-            if other["id"].rpartition("/")[2] in ids:
+            if other["id"] in ids:
                 return fields | other
     return fields
 
 
 def _with_fields(found: Candidate, fields: dict[str, str]) -> Candidate:
     if "id" in fields:
-        found = found._replace(stem=fields["id"].rpartition("/")[2], is_exact=True)
+        found = found._replace(stem=fields["id"], is_exact=True)
     if "split" in fields:
         split = split_in(fields["split"].lower())
         found = found._replace(split=split, splits=frozenset({split}))

@@ -9,7 +9,7 @@ from foreseg.data.names import class_key
 from foreseg.data.readers.folder import Folder, common_prefix
 from foreseg.data.readers.layers import are_binary
 from foreseg.data.readers.looks import same_regions, spaced
-from foreseg.data.readers.matching import Candidate, Match
+from foreseg.data.readers.matching import SEPARATOR, Candidate, Match
 from foreseg.data.readers.words import SPLIT_WORD, tags
 from foreseg.errors import ForesegError
 from foreseg.runtime.grouping import grouped
@@ -20,7 +20,7 @@ Series = dict[str, list[Match]]
 
 def pattern_of(folder: Folder, file: Candidate, form: str, partner: Candidate) -> str:
     """A pattern for `file`, in which what its folders share with `partner`'s may vary."""
-    shared = {word for name in partner.folders for word in re.split(r"[\s_.-]", class_key(name))}
+    shared = {word for name in partner.folders for word in SEPARATOR.split(class_key(name))} - {""}
     names = []
     for depth, (name, split) in enumerate(
         zip(file.folders, folder.splits_in(file.folders), strict=True)
@@ -31,7 +31,7 @@ def pattern_of(folder: Folder, file: Candidate, form: str, partner: Candidate) -
             names.append(SPLIT_WORD.sub("{split}", name, count=1))
         else:
             parts = re.split(r"([\s_.-]+)", name)
-            varies = [part and class_key(part) in shared and not tags(part) for part in parts]
+            varies = [class_key(part) in shared and not tags(part) for part in parts]
             text = "".join("*" if v else part for part, v in zip(parts, varies, strict=True))
             names.append(re.sub(r"\*([\s_.-]*\*)+", "*", text))
     return "/".join([*names, form + file.file.suffix.lower()])
@@ -94,12 +94,13 @@ def _spare_series(folder: Folder, series: Series) -> dict[str, str]:
         return is_drawn and all(same_regions(*pair, iou=1) for pair in pairs)
 
     spare = {}
+    has_training = any(m.image.split != "test" for found in flat.values() for m in found)
     for pattern, found in series.items():
         if pattern == main or not all(match.image.file in masks for match in found):
             continue
         if pattern not in flat:
             spare[pattern] = "Pictures that are no masks are left out"
-        elif len(found) < len(masks) and all(match.image.split == "test" for match in found):
+        elif has_training and all(match.image.split == "test" for match in found):
             spare[pattern] = "Further masks of the test split alone are left out"
         elif folder.parse(flat[main][0].labels.file).role == "masks":
             try:
@@ -121,6 +122,8 @@ def _readings(key: str, covers: dict[str, set[Path]]) -> dict[str, dict[str, obj
                 covered |= files
         title = f"{', '.join(sorted(chosen))}, for {counted(len(covered), 'image')}"
         readings[title] = {key: sorted(chosen) if len(chosen) > 1 else pattern}
+        if len(covered) < len(set().union(*covers.values())):
+            readings[title]["without_labels"] = "skip"
     return readings
 
 

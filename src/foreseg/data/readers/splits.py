@@ -17,6 +17,7 @@ from foreseg.errors import ForesegError
 from foreseg.runtime.grouping import grouped
 
 _LIST_SUFFIXES = ".txt", ".csv", ".lst"
+_SHORT_TRAIN = re.compile(r"(?:(?<=[a-z])Tr|(?i:(?<![a-z])tr))(?![A-Za-z])")  # imagesTr, DUTS-TR
 _USUAL_LIST = re.compile(r"(autosplit_)?(train|val|valid|validation)\.txt", re.IGNORECASE)
 
 
@@ -159,7 +160,9 @@ def _check_not_pooled(folder: Folder, entries: list[Entry]) -> None:
     own = {_origin(folder, entry): entry.split for entry in entries}
     if len(own) < 2 or all(own.values()):
         return
-    hinted = {path: split or split_in(path) for path, split in own.items()}
+    hinted = {
+        path: split or split_in(_SHORT_TRAIN.sub("_train", path)) for path, split in own.items()
+    }
     if "train" in hinted.values():
         hinted = {path: split or "val" for path, split in hinted.items()}
     elif "val" not in hinted.values():

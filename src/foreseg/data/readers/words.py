@@ -20,7 +20,7 @@ _KEYWORDS = {
     "val": "val valid validation",
     "test": "test testing",
     "images": "images image img imgs jpegimages photos leftimg bit",
-    "masks": "masks mask labels label annotations annotation annot ann gt groundtruth ground truth "
+    "masks": "masks mask labels label annotations annotation annot ann gt groundtruth truth "
     "seg segmentation segmentations targets",
     "": "dir set",
 }
@@ -66,5 +66,5 @@ def split_folders(paths: Iterable[Folders]) -> dict[Folders, str]:
 def _around_split(name: str) -> tuple[str, str]:
     """The split in a name, and its other letters. trainval is train."""
     named = {_KEYWORD_TAGS.get(word.lower()) for word in SPLIT_WORD.findall(name)}
-    rest = re.sub(r"[\W\d_]", "", SPLIT_WORD.sub("", name.lower()))
+    rest = re.sub(r"^\w\. |[\W\d_]", "", SPLIT_WORD.sub("", name.lower()))
     return next((split for split in SPLITS if split in named), ""), rest

@@ -54,11 +54,14 @@ def read(folder: Folder) -> Listing | None:
     blank = without_labels(folder, images, labelled, "background", declared=training)
     matches = decided(folder, matches, labels)
 
+    apart = next(iter(descriptions)) if len(descriptions) == 1 else None
+    if apart and any(match.labels.file.is_relative_to(apart.parent) for match in matches):
+        apart = None  # only a file that has no labels below it applies to those elsewhere
+
     @cache
     def nearest(folders: Folders) -> Path | None:
         above = [f for f in descriptions if folders[: len(own := folder.folders(f))] == own]
-        anywhere = descriptions if len(descriptions) == 1 else [None]
-        return max(above, key=lambda file: len(file.parts), default=next(iter(anywhere)))
+        return max(above, key=lambda file: len(file.parts), default=apart)
 
     entries = []
     for yaml, own in grouped(matches, lambda match: nearest(match.labels.folders)).items():
