@@ -48,6 +48,14 @@ def test_coco_run_lengths_agree_with_the_panoptic_pictures(real_data):
         np.testing.assert_array_equal(sample.read_mask(), expected)
 
 
+def test_coco_panoptic_agrees_with_its_own_conversion_to_run_lengths(real_data):
+    root = real_data / "exports/coco_rle"
+    for read, converted in zip(
+        masks_of(root / "panoptic_examples.json"), masks_of(root), strict=True
+    ):
+        np.testing.assert_array_equal(read.clip(0), converted)
+
+
 def test_ade20k_has_151_distinct_names_and_the_published_classes_in_each_image(real_data):
     split = open_split(real_data / "ade20k", "val")
     lines = (real_data / "splits/image_classes/ade_val.txt").read_text().splitlines()

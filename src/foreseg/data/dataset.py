@@ -198,9 +198,8 @@ def _hold_out_val(
     train_classes = frozenset().union(*(sample.present for sample in kept))
     held = tuple(sample for sample in held if sample.present <= train_classes)
     if len(samples) <= _TOO_FEW_TO_SPLIT or not held:
-        findings.warnings.append(
-            f"there is no val split, and none of {counted(len(samples), 'image')} can be held out. "
-            "Any score on this data is measured on the training images, which inflates it."
+        findings.assumptions.append(
+            f"There is no val split, and none of {counted(len(samples), 'image')} is held out."
         )
         return samples, samples
     findings.assumptions.append(

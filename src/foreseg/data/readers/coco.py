@@ -17,7 +17,7 @@ from foreseg.data.masks import check_same_size
 from foreseg.data.names import LabelMap
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import ListedImage, listed_entries
+from foreseg.data.readers.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
@@ -118,7 +118,7 @@ def _entries(folder: Folder, file: Path, document: _InstancesFile) -> list[Entry
             f"{file}: annotates image id {image_id}, which it does not list."
         )
     listed = (
-        ListedImage(image.file_name, partial(read_shapes, image), image.id, image.id in by_image)
+        AnnotatedImage(image.file_name, partial(read_shapes, image), image.id, image.id in by_image)
         for image in document.images
     )
     return listed_entries(folder, file, names.values(), listed)

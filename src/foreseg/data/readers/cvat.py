@@ -12,7 +12,7 @@ from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import check_same_size
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import ListedImage, listed_entries
+from foreseg.data.readers.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Region, Shape
 from foreseg.data.readers.words import split_in
 from foreseg.data.resizing import Size
@@ -41,7 +41,7 @@ def _entries(folder: Folder, file: Path, root: Element) -> list[Entry]:
     names = [name.text for name in root.iterfind("meta/*/labels/label/name") if name.text]
     names += [each.get("label", "") for each in root.iterfind("image/*") if each.tag != "tag"]
     listed = (
-        ListedImage(
+        AnnotatedImage(
             image.get("name", ""),
             partial(_read_shapes, image),
             index,

@@ -18,7 +18,7 @@ from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import check_same_size
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import ListedImage, listed_entries
+from foreseg.data.readers.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Region, Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
@@ -99,7 +99,7 @@ def _entries(folder: Folder, file: Path, tasks: list[_Task]) -> list[Entry]:
         done.sort(key=lambda each: (each.ground_truth, each.updated_at or ""))
         regions = list(_regions(done[-1].result if done else [], f"{file}, {path}"))
         names.update(name for name, _ in regions)
-        listed.append(ListedImage(path, partial(_read_shapes, regions), index, bool(done)))
+        listed.append(AnnotatedImage(path, partial(_read_shapes, regions), index, bool(done)))
     return listed_entries(folder, file, sorted(names), listed)
 
 

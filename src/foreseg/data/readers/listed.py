@@ -15,7 +15,7 @@ from foreseg.data.readers.words import split_in
 from foreseg.data.resizing import Size
 
 
-class ListedImage(NamedTuple):
+class AnnotatedImage(NamedTuple):
     path: str
     """As the file has it."""
     read_shapes: Callable[[str, Size], list[Shape]]
@@ -29,7 +29,7 @@ class ListedImage(NamedTuple):
 
 
 def listed_entries(
-    folder: Folder, file: Path, names: Iterable[str], images: Iterable[ListedImage]
+    folder: Folder, file: Path, names: Iterable[str], images: Iterable[AnnotatedImage]
 ) -> list[Entry]:
     folder.use(file)
     rasteriser = Rasteriser(file, names, folder.config.priority)

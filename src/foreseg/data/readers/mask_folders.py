@@ -3,6 +3,7 @@
 What foreseg.yaml declares comes first, then what the names say, then what the pixels look like.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -33,7 +34,7 @@ class Pairing(NamedTuple):
     images: list[Path]
     """The files that should have a mask."""
     masks: list[Path]
-    """The files that should have an image."""
+    """The masks that should have an image. Those among `matches` may be left out."""
 
 
 def read(folder: Folder) -> Listing | None:
@@ -66,63 +67,68 @@ def pair_files(folder: Folder) -> Pairing:
 
 def _pair(folder: Folder, roles: dict[Path, str]) -> Pairing:
     config = folder.config
-    images = select(folder, folder.images, config.images) if config.images else []
-    masks = select(folder, roles, config.masks, {i.stem for i in images} or _stems(folder))
-    both = {each.file for each in images} & {each.file for each in masks}
-    # {id}.png also matches a_mask.png: the file belongs to the pattern that leaves the shorter id.
-    ids = {each.file: len(each.stem) for each in masks}
-    images = [each for each in images if each.file not in both or len(each.stem) < ids[each.file]]
-    chosen = {each.file for each in images}
-    masks = [each for each in masks if each.file not in chosen]
-    chosen.update(each.file for each in masks)
+    images, masks = _declared(folder, list(roles))
+    chosen = {each.file for each in images + masks}
     rest = grouped(
         (candidate(folder, f) for f in roles if f not in chosen), lambda c: roles[c.file]
     )
-    unknown = rest.get("", [])
-    flat = set()
-    if not (config.images and config.masks):
-        flat = mask_like((each.file for each in unknown), folder.looks_like_mask)
-    unknown_images = [each for each in unknown if each.file.suffix.lower() != ".npy"]
+    unnamed = [] if config.images and config.masks else rest.get("", [])
+    flat = mask_like((each.file for each in unnamed), folder.looks_like_mask)
+    by_looks = grouped(unnamed, lambda each: each.file in flat)
     groups = [images]
     if not config.images:
+        ranked = rest.get("images", []), by_looks.get(False, []), by_looks.get(True, [])
         groups = [
-            [each for each in rest.get("images", []) if each.file.suffix.lower() != ".npy"],
-            [each for each in unknown_images if each.file not in flat],
-            [each for each in unknown_images if each.file in flat],
+            [each for each in group if each.file.suffix.lower() != ".npy"] for group in ranked
         ]
+    guessed = []
     if not config.masks:
         masks = rest.get("masks", [])
-    guessed = [] if config.masks else [each for each in unknown if each.file in flat]
-    if not any(_is_drawn_on(each.file) for each in guessed):  # blank pictures prove nothing
-        guessed = []
+        if any(_is_drawn_on(each.file) for each in by_looks.get(True, [])):  # not just blank frames
+            guessed = by_looks[True]
     found = match_files(groups, masks + guessed)
     matches = [match for match in map(_as_declared, found) if match]
-    spare = {m.labels.file for m in found} | {i.file for m in found for i, _ in m.images}
-    spare -= {m.labels.file for m in matches} | {i.file for m in matches for i, _ in m.images}
-    paired = {image.file for match in matches for image, _ in match.images}
-    spare.update(match.labels.file for match in matches)
-    in_use = [group for group in groups if any(each.file in paired for each in group)]
-    # A mask by its looks alone needs an image only among others that have one.
-    beside = {match.labels.folders for match in matches} - {m.image.folders for m in matches}
-    expected = [each.file for each in masks + [g for g in guessed if g.folders in beside]]
-    lone = [file for file in expected if file not in spare]
-    pictures = set(lone) - mask_like(lone, folder.looks_like_mask)
-    used_folders = {match.labels.folders for match in matches}
-    return Pairing(
-        matches,
-        [each.file for group in in_use or groups for each in group if each.file not in spare],
-        [f for f in lone if f not in pictures or folder.folders(f) in used_folders],
-    )
+    paired = _images_of(matches)
+    settled = {match.labels.file for match in found} | (_images_of(found) - paired)
+    in_use = [group for group in groups if any(each.file in paired for each in group)] or groups
+    masks, guessed = ([c for c in each if c.file not in settled] for each in (masks, guessed))
+    unsettled = [each.file for group in in_use for each in group if each.file not in settled]
+    return Pairing(matches, unsettled, _lone_masks(folder, matches, masks, guessed))
+
+
+def _images_of(matches: list[Match]) -> set[Path]:
+    return {image.file for match in matches for image, _ in match.images}
+
+
+def _declared(folder: Folder, files: list[Path]) -> tuple[list[Candidate], list[Candidate]]:
+    """The images and the masks that the config chooses."""
+    images = select(folder, folder.images, folder.config.images)
+    if not folder.config.masks:
+        return images, []
+    ids = {each.stem for each in images} or {file.stem for file in folder.images}
+    masks = select(folder, files, folder.config.masks, ids)
+    # {id}.png also matches a_mask.png: the file belongs to the pattern that leaves the shorter id.
+    as_mask = {each.file: len(each.stem) for each in masks}
+    images = [each for each in images if len(each.stem) < as_mask.get(each.file, math.inf)]
+    chosen = {each.file for each in images}
+    return images, [each for each in masks if each.file not in chosen]
+
+
+def _lone_masks(
+    folder: Folder, matches: list[Match], named: list[Candidate], guessed: list[Candidate]
+) -> list[Path]:
+    """The unmatched files that are masks on two counts: their name, their looks or their folder."""
+    with_masks = {match.labels.folders for match in matches}
+    only_masks = with_masks - {match.image.folders for match in matches}
+    flat = mask_like((each.file for each in named), folder.looks_like_mask)
+    lone = [each for each in named if each.file in flat or each.folders in with_masks]
+    return [each.file for each in lone + [g for g in guessed if g.folders in only_masks]]
 
 
 def _is_drawn_on(file: Path) -> bool:
     with suppress(ForesegError):
         return bool(np.ptp(decode_mask(file).values))
     return False
-
-
-def _stems(folder: Folder) -> set[str]:
-    return {file.stem for file in folder.images} if folder.config.masks else set()
 
 
 def _as_declared(match: Match) -> Match | None:
@@ -135,7 +141,7 @@ def _as_declared(match: Match) -> Match | None:
 
 def entries(folder: Folder, pairing: Pairing) -> list[Entry]:
     check_one_image_series(folder, pairing.matches)
-    paired = {image.file for match in pairing.matches for image, _ in match.images}
+    paired = _images_of(pairing.matches)
     matches = decided(folder, pairing.matches, pairing.masks)
     unlabelled = without_labels(folder, _same_series(pairing, paired), paired)
     if matches and (classes := layers.classes_of(folder, matches)):
@@ -149,8 +155,13 @@ def entries(folder: Folder, pairing: Pairing) -> list[Entry]:
         folder.findings.assumptions.append(f"{masks} is taken as the mask of {images}.")
     listed = []
     for image, found in grouped(matches, lambda match: match.image).items():
-        with folder.findings.collecting():
-            listed.append(_entry(folder, image, [match.labels for match in found], is_declared))
+        if len(found) > 1 and not is_declared:
+            folder.findings.problems.append(
+                f"{image.file}: has several masks: {some(m.labels.file for m in found)}. Keep one, "
+                f"or choose with a pattern under `masks` in {CONFIG_FILE}."
+            )
+        else:
+            listed.append(_entry(folder, image, [match.labels for match in found]))
     return listed + unlabelled
 
 
@@ -173,17 +184,12 @@ def _is_a_guess(folder: Folder, match: Match) -> bool:
     return not is_named or match.images[0][1] != PLAIN
 
 
-def _entry(folder: Folder, image: Candidate, masks: list[Candidate], may_join: bool) -> Entry:
+def _entry(folder: Folder, image: Candidate, masks: list[Candidate]) -> Entry:
     name, split = folder.parse(image.file).name, image.split or masks[0].split
     files = [mask.file for mask in masks]
     label_map = folder.label_map_for(files[0]) or LabelMap()
     if len(files) == 1:
         return mask_entry(name, split, image.file, files[0], label_map)
-    if not may_join:
-        raise ForesegError(
-            f"{image.file}: has several masks: {some(files)}. Keep one, or choose with a pattern "
-            f"under `masks` in {CONFIG_FILE}."
-        )
     folder.findings.note_file("Several masks of one image are joined as one class", name)
     read_union = partial(layers.read_union, files)
     return Entry(name, split, image.file, read_union, label_map, str(files[0]), tuple(files))

@@ -13,7 +13,7 @@ from foreseg.data.masks import read_mask_file
 from foreseg.data.names import COLOUR, channels
 from foreseg.data.readers.coco import CocoFile, CocoRecord, class_names
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import ListedImage, listed_entries
+from foreseg.data.readers.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
@@ -54,7 +54,7 @@ def _entries(folder: Folder, file: Path, document: _PanopticFile) -> list[Entry]
     names = class_names(file, document, used)
     paths = {image.id: image.file_name for image in document.images}
 
-    def listed() -> Iterator[ListedImage]:
+    def listed() -> Iterator[AnnotatedImage]:
         for each in document.annotations:
             if each.image_id not in paths:
                 raise ForesegError(
@@ -62,7 +62,7 @@ def _entries(folder: Folder, file: Path, document: _PanopticFile) -> list[Entry]
                 )
             mask = _find_segments(folder, file, each.file_name)
             read_shapes = partial(_read_shapes, mask, each.segments_info, names)
-            yield ListedImage(paths[each.image_id], read_shapes, each.image_id, mask=mask)
+            yield AnnotatedImage(paths[each.image_id], read_shapes, each.image_id, mask=mask)
 
     return listed_entries(folder, file, [*names.values(), _UNLABELLED], listed())
 
