@@ -52,6 +52,7 @@ nav:
       - importing.md
       - discovering.md
       - predicting.md
+      - files.md
       - reproducing-the-paper.md
       - reports.md
       - many-gpus.md

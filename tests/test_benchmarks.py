@@ -26,6 +26,7 @@ SCRIPTS = {
     "discovery": "{voc} out --old 18 --seeds 1 --draws 1 --most 1",
     "exported": "{voc} {model} --images 2",
     "few_images": "{scenes} out --new kite --images 1 --draws 1 --share 0.5 --ways prepared joint",
+    "gpu": "--device cpu --only ^(eval|first_step)$",
     "import_and_prepare": "{scenes} {model} out --draws 1",
     "large_images": "{scenes} {model} --megapixels 0.06",
     "many_adds": "{scenes} {voc} out --adds 2",
@@ -36,11 +37,21 @@ SCRIPTS = {
     "state_growth": "out --images 2 4",
     "study": "{study} --name demo --whole {scenes}",
     "train_step": "--device cpu --images 4 --repeats 1 --cases first_step plop_voc prelearn",
+    "verdicts": "{scenes} out --new kite --parts house --every 3",
     "visual_segments": "{bsds} --thresholds 3",
     "ways_to_add": "{voc} out --draws 1",
 }
 """The arguments of each script that writes a table."""
-TESTED_APART = {"demo_picture", "harness", "pages", "plain_eval", "steps", "tutorial"}
+TESTED_APART = {
+    "demo_picture",
+    "gpu_checks",
+    "worker",
+    "harness",
+    "pages",
+    "plain_eval",
+    "steps",
+    "tutorial",
+}
 
 
 def run(script, *arguments):

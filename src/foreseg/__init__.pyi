@@ -23,6 +23,9 @@ from .model.description import ModelDescription as ModelDescription
 from .model.description import ScoreRecord as ScoreRecord
 from .model.description import StepRecord as StepRecord
 from .model.folder import Model as Model
+from .model.verdict import ClassVerdict as ClassVerdict
+from .model.verdict import ModelPath as ModelPath
+from .model.verdict import Verdict as Verdict
 from .studies.results import RunResult as RunResult
 
 __version__: str

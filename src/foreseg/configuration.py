@@ -16,21 +16,26 @@ S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
 _SHORT_SCHEDULE = {
-    "one_class_alpha": 100,
-    "ample_share": 0.3,
+    "classifier_lr_factor": 3,
+    "warm_up": 0.1,
+    "ample_share": 0.15,
+    "max_prior_shift": 1.5,
     "max_gradient_norm": 10,
-    "max_prior_shift": 1.2,
+    "freeze_norm": True,
 }
+"""What every method gets in the short presets, whose later steps are about a ninth as long."""
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "batch_size": 16,
         "iterations": None,
         "iterations_per_class": None,
-        "one_class_alpha": 25,
+        "classifier_lr_factor": 1,
+        "warm_up": 0,
         "ample_share": 0,
-        "max_gradient_norm": None,
         "max_prior_shift": 0,
+        "max_gradient_norm": None,
+        "freeze_norm": False,
     },
     "small": {
         "backbone": "resnet18.tv_in1k",

@@ -118,13 +118,19 @@ class LoopSettings(Settings):
     later_lr: Annotated[PositiveFloat, Scope.LATER] = 1e-3
     classifier_lr_factor: Annotated[PositiveFloat, Scope.LATER] = 1.0
     """In a later step, the classifier's learning rate is this times `later_lr`."""
+    warm_up: Annotated[float, Field(ge=0, le=1), Scope.LATER] = 0.0
+    """The share of a later step over which the learning rate rises from a thousandth."""
+    ample_share: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
+    """A step is small if it has less than this share of the largest earlier step's images."""
+    max_prior_shift: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
+    """The most by which `LoopMethod.prior_shift` lowers the new classes' biases."""
     max_gradient_norm: Annotated[PositiveFloat | None, Scope.LATER] = None
-    """Clips a later step's gradient, which frozen BatchNorm no longer damps."""
+    """Clips a later step's gradient: the features' and the classifier's, each by itself."""
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     nesterov: bool = False
     weight_decay: NonNegativeFloat = 1e-4
     freeze_norm: Annotated[bool, Scope.LATER] = True
-    """Keep BatchNorm's statistics as the first step left them, and switch dropout off."""
+    """Keep BatchNorm's statistics as the first step left them."""
     memory: NonNegativeInt = 0
     """How many training images the model keeps as exemplars, to replay in later steps."""
 

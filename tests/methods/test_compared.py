@@ -16,9 +16,11 @@ from tiny import NEW, OLD, assert_same_model, begun, split_of, tiny
 
 import foreseg
 from foreseg import ForesegError
-from foreseg.configuration import resolve
+from foreseg.configuration import PRESETS, resolve
 from foreseg.data import IGNORE, open_split
 from foreseg.methods.alife import published
+from foreseg.methods.looping import LoopMethod, modules_of
+from foreseg.methods.mib import MibLoss
 from foreseg.methods.parts.segments.saliency import salient_segments
 from foreseg.methods.plop import medians, merge_pseudo_labels
 from foreseg.methods.registry import METHODS
@@ -324,6 +326,8 @@ def test_a_method_that_takes_over_a_model_brings_its_own_recipe(first_model, sce
             {"feature_weight": 1e-3, "logit_weight": 1e-5, "init": "mib"},
         ),
         ("rcil", "ade20k", {"feature_weight": 5e-6, "logit_weight": 5e-7, "kd_weight": 100}),
+        ("rcil", "voc", {"lr": 0.02, "later_lr": 0.001}),
+        ("prelearn", "voc", {"freeze_norm": False, "later_lr": 0.001, "ample_share": 0}),
         ("sdr", "voc", {"batch_size": 8, "kd_weight": 100}),
         ("ssul", "voc", {"batch_size": 32, "epochs": 50, "later_lr": 0.01, "unknown": "salient"}),
         ("ssul", "ade20k", {"batch_size": 24, "epochs": 100, "later_lr": 0.05, "unknown": "all"}),
@@ -351,6 +355,35 @@ def test_published_lengths(name, earlier, explicit, iterations, later):
     step = replace(step, samples=step.samples * 8, labelled=(4,), layout="voc")
     settings = resolve(method.schema, method.defaults("paper", "voc"), explicit)
     assert method.schedule(settings, replace(step, earlier_classes=earlier))["main"] == iterations
+
+
+@pytest.mark.parametrize("preset", ["small", "cpu"])
+def test_the_short_presets_scale_every_recipe_by_one_rule(preset):
+    """They set the same values for all methods, and leave what is a method's own as published."""
+    shared = PRESETS[preset] | PRESETS["paper"] | {"nesterov": 0, "published_length": 0}
+    for method in METHODS.values():
+        if issubclass(method, LoopMethod):
+            short, published = (
+                resolve(method.schema, method.defaults(name, "voc"), {}).model_dump()
+                for name in (preset, "paper")
+            )
+            assert round(short.pop("later_lr") / published["later_lr"], 6) in (1, 3, 9)
+            assert all(short[k] == v for k, v in PRESETS[preset].items() if k in short)
+            assert all(published[k] == v for k, v in short.items() if k not in {*shared, "epochs"})
+
+
+def test_mib_s_weight_follows_the_setup(later):
+    learner = later("mib")[0]
+    step = replace(learner.step, labelled=(4,), layout="voc")
+    steps = replace(step, earlier_classes=(15,)), replace(step, earlier_classes=(19,))
+    assert [MibLoss(learner.settings, step).kd_weight for step in steps] == [100, 10]
+
+
+@pytest.mark.parametrize("method", ["mib", "plop", "rcil", "alife"])
+def test_dropout_is_off_in_later_steps_even_where_batchnorm_trains(later, method):
+    network = later(method, freeze_norm=False)[0].train().network
+    assert not any(module.training for module in modules_of(network, torch.nn.Dropout))
+    assert any(module.training for module in modules_of(network, torch.nn.BatchNorm2d))
 
 
 def test_alife_s_weights_follow_the_setup_and_step(later):
@@ -386,7 +419,7 @@ def test_given_time_it_learns_a_new_class_and_keeps_the_old(method, tmp_path):
 
 def test_a_method_inherits_the_user_s_choices_and_not_another_s_defaults(scenes, tmp_path):
     first = foreseg.train(scenes, tmp_path / "a", classes=OLD, **tiny("mib", later_lr=0.002))
-    for method, expected in ("sdr", {"kd_weight": 100}), ("baseline", {"ample_share": 0.3}):
+    for method, expected in ("sdr", {"kd_weight": 100}), ("baseline", {"kd_temperature": 2}):
         later = foreseg.add(first, scenes, tmp_path / method, classes=NEW, method=method)
         expected["later_lr"] = 0.002
         assert foreseg.load(later).settings.model_dump(include=set(expected)) == expected

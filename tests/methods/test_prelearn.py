@@ -10,11 +10,11 @@ from tiny import NEW, OLD, begun, tensors_of, tiny
 import foreseg
 from foreseg.data import IGNORE, open_split
 from foreseg.data.augment import WHOLE
-from foreseg.data.scenario import with_classes
 from foreseg.losses.contrast import NO_SEGMENT
 from foreseg.methods import prelearn
 from foreseg.methods.parts.auxiliary import AuxiliaryClassifier
 from foreseg.runtime.tensor_files import under
+from foreseg.testing.tiny import some_scenes
 
 
 @pytest.fixture
@@ -97,7 +97,8 @@ def test_the_paper_s_total_loss(later):
     bce = -(targets * p.log() + (1 - targets) * (1 - p).log()).sum(-1)
     expected["aux"] = bce[(ids >= 0) | (labels > 0)].mean()
 
-    learner(batch)  # fills the bank
+    learner.selected[4:8] = affinity
+    learner(replace(batch, index=batch.index + 4))  # fills the bank, as if with other images
     assert_losses(learner, batch, expected)
 
 
@@ -125,13 +126,22 @@ def test_each_contrast_can_be_switched_off(later_step, changes, terms):
     assert list(learner(batch)) == terms.split()
 
 
-def test_affinity_segments_are_chosen_before_each_epoch_but_the_first(later_step):
+def test_affinity_segments_are_chosen_before_each_epoch_but_a_model_s_first(later_step, tmp_path):
+    first, batches = begun(tiny("prelearn"), some_scenes(), tmp_path / "first")
+    first.begin_epoch(0, batches, range(3))
+    assert (first.selected == NO_SEGMENT).all()
     learner, batches, batch = later_step()
     learner.begin_epoch(0, batches, range(4))
-    assert learner(batch)["affinity"] == 0
-    learner.begin_epoch(1, batches, range(4, 8))
     assert (learner.selected != NO_SEGMENT).flatten(1).any(1).all()
     assert learner(batch)["affinity"] > 0
+
+
+def test_new_classes_start_from_different_rows():
+    """Row 0 scores both highest, and the second class loses less by taking row 1."""
+    auxiliary = AuxiliaryClassifier(width=2, rows=3)
+    auxiliary.weight.data = torch.tensor([[5.0, 6], [0, 5], [1, 0]])
+    assert auxiliary.nearest(torch.eye(2))[:, :2].tolist() == [[5, 6], [0, 5]]
+    assert len(auxiliary.nearest(torch.randn(7, 2)).unique(dim=0)) == 3
 
 
 def test_labelled_and_pseudo_labelled_pixels_are_negatives_and_never_anchors(
@@ -144,7 +154,7 @@ def test_labelled_and_pseudo_labelled_pixels_are_negatives_and_never_anchors(
     calls = []
     monkeypatch.setattr(prelearn, "contrast", lambda *given, **_: calls.append(given) or 0)
     learner(batch)
-    ((_, segments, _, others),) = calls
+    ((_, segments, _, others, _),) = calls
     cells = labels[:, 2::4, 2::4].flatten(1)
     assert (segments != NO_SEGMENT).equal(cells == 0)
     assert others.filled.sum() == sum(len(row[row > 0].unique()) for row in cells)
@@ -220,19 +230,3 @@ def test_a_model_of_another_method_needs_another_initialisation(first_model, sce
 def test_a_step_of_one_epoch_still_selects_segments_and_trains_the_auxiliary_rows(scenes, tmp_path):
     model = foreseg.train(scenes, tmp_path / "m", classes=OLD, **tiny("prelearn", iterations=4))
     assert tensors_of(model)["state.auxiliary.weight"].any()
-
-
-def test_a_small_step_trains_with_raised_biases_and_slower_features(first_model, scenes, tmp_path):
-    split = open_split(scenes, "train")
-    settings = tiny("prelearn", max_prior_shift=2, ample_share=0.5)
-    small = replace(split, samples=with_classes([4], split.samples)[:4])  # of 16 earlier images
-    learner, batches = begun(settings, small, tmp_path, first_model("prelearn"), [4])
-    during = learner.network.rows
-    learner.end_step(batches)
-    assert (during - learner.network.rows)[:, -1].tolist() == pytest.approx(
-        [0, 0, 0, 0, math.log(4)]
-    )
-    assert [learner.lr_factor(f"network.{name}.weight") for name in ("head", "classifier")] == [
-        0.25,
-        4,
-    ]

@@ -1,11 +1,15 @@
 """How far one update moves each part of the network, under the settings that scale it."""
 
+import math
+from dataclasses import replace
+
 import pytest
 import torch
-from tiny import begun, tiny
+from tiny import begun, tensors_of, tiny
 
+from foreseg.data.scenario import with_classes
 from foreseg.engine.loop import TrainIteration, seed_torch
-from foreseg.testing.tiny import some_scenes
+from foreseg.testing.tiny import some_scenes, trainer_of
 
 
 @pytest.fixture
@@ -40,12 +44,46 @@ def test_classifier_lr_factor_scales_the_classifier_alone(speed, method):
 
 
 @pytest.mark.parametrize(
-    ("method", "changes", "background"),
-    [("finetune", {}, 1 / 4), ("baseline", {}, 4), ("prelearn", {"bank_batches": 0}, 1 / 4)],
+    ("method", "changes"),
+    [
+        *((method, {}) for method in ("finetune", "baseline", "ilt", "mib", "plop")),
+        *(("prelearn", {"bank_batches": 0, "init": init}) for init in ("auxiliary", "mib")),
+    ],
 )
-def test_a_small_step_trains_its_own_rows_faster_and_the_rest_slower(
-    speed, method, changes, background
-):
+def test_a_small_step_trains_its_own_rows_faster_and_the_rest_slower(speed, method, changes):
     """The step has 12 images, which is half of 1.5 times the first step's 16."""
-    expected = [1 / 4, background, 1 / 4, 1 / 4, 1 / 4, 4]
+    expected = [1 / 4, 4, 1 / 4, 1 / 4, 1 / 4, 4]
     assert speed(method, ample_share=1.5, **changes) == pytest.approx(expected, rel=0.01)
+
+
+def test_clipping_the_features_does_not_slow_the_classifier(speed):
+    backbone, *rows = speed("ilt", feature_weight=1e9, freeze_norm=False, max_gradient_norm=1e3)
+    assert backbone < 0.01
+    assert rows == pytest.approx([1] * 5, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("method", "changes", "shift"),
+    [
+        ("mib", {}, math.log(4)),
+        ("ssul", {}, math.log(4)),
+        ("prelearn", {"init": "mib"}, math.log(4)),
+        ("prelearn", {"max_prior_shift": 1}, 1),
+        ("mib", {"memory": 2}, 0),
+    ],
+)
+def test_a_new_class_s_bias_is_lowered_by_its_enrichment(
+    method, changes, shift, first_model, tmp_path
+):
+    """The step has 4 images that were chosen for the class, where the first had 16."""
+    split = some_scenes()
+    few = replace(split, samples=with_classes([4], split.samples)[:4])
+    shifted, plain = (
+        tensors_of(trainer_of(settings, few, first_model(method), [4]).run(tmp_path / name, "cpu"))
+        for name, settings in {
+            "shifted": tiny(method, **{"max_prior_shift": 2} | changes),
+            "plain": tiny(method, **changes | {"max_prior_shift": 0}),
+        }.items()
+    )
+    changed = torch.cat([(plain[k] - shifted[k]).flatten() for k in plain if "weights." in k])
+    assert changed[changed != 0].tolist() == pytest.approx([shift] if shift else [])

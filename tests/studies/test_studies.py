@@ -3,6 +3,7 @@ import shutil
 import threading
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import NEW, OLD, assert_same_model, split_of, tiny
@@ -56,6 +57,24 @@ def test_a_benchmark_is_train_then_add(scenes, tmp_path):
     first = foreseg.train(old, tmp_path / "first", classes=OLD, **PLAIN)
     second = foreseg.add(first, new, tmp_path / "second", classes=NEW)
     assert_same_model(second, study / run["model"])
+
+
+def test_a_run_that_has_not_converged_is_marked(tmp_path, capsys):
+    """Each image is half of the old class, which is dark, and half of the new."""
+    masks = [np.rot90(np.repeat([[1, 2]], 16, 1).repeat(32, 0), turns) for turns in range(4)]
+    images = [np.uint8(100 * mask)[..., None].repeat(3, 2) for mask in masks]
+    settings = tiny("baseline", output_stride=8, iterations=30, iterations_per_class=15, lr=0.05)
+    settings["method"] = "baseline:later_lr=1e-9:init=random,baseline:later_lr=0.01"
+    data = split_of(["old", "new"], zip(images, masks, strict=True))
+    runs = foreseg.benchmark(data, tmp_path, setup="1-1", scored="last", **settings)
+    for run in runs:
+        predicted = np.stack(foreseg.load(tmp_path / run["model"]).predict(images))
+        recall = 100 * (predicted[np.stack(masks) == 2] == 2).mean()
+        assert run["training_recall"] == [pytest.approx(recall, abs=0.1)]
+    assert [run["converged"] for run in runs] == [False, True]
+    assert "Not converged on 1-1: baseline:later_lr=1e-9:init=random. " in capsys.readouterr().err
+    page = foreseg.report(tmp_path, images=0).read_text()
+    assert page.count("(not converged)") == page.count("init=random (not converged)") > 0
 
 
 @pytest.mark.parametrize(

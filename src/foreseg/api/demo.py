@@ -1,14 +1,25 @@
-"""`demo`: a class-incremental benchmark on generated scenes, ending in a report."""
+"""`demo`: the main job and a small benchmark on generated scenes, ending in a page."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
+from foreseg.api.add import add
 from foreseg.api.benchmark import benchmark
+from foreseg.api.predict import predict
 from foreseg.api.report import IMAGES
+from foreseg.api.train import train
+from foreseg.configuration import resolve
+from foreseg.data import open_split
 from foreseg.data.scenes import CLASSES, SIDE, write_scenes
+from foreseg.errors import ForesegError, first_line
+from foreseg.methods.closed_form import ClosedForm
 from foreseg.runtime import distributed
 from foreseg.runtime.console import log
 from foreseg.runtime.outputs import Outputs
+from foreseg.studies.reports.analysis import PictureRow
 from foreseg.studies.reports.page import ReportPage
 from foreseg.studies.reports.sources import read_study
 
@@ -17,7 +28,7 @@ METHODS = {
     "baseline": "adds pseudo-labels and distillation",
     "prelearn": "also pre-learns features for the objects that are still unlabelled",
 }
-FIRST_CLASSES = 3
+OLD, NEW = CLASSES[1:4], CLASSES[4:]
 SETTINGS: dict[str, Any] = {
     "preset": "cpu",
     "scored": "epoch",
@@ -40,31 +51,58 @@ SETTINGS: dict[str, Any] = {
 
 
 def demo(out: str | Path = "demo", *, device: str | None = None, **settings: Any) -> Path:
-    """Generate scenes, benchmark three methods on them and write a report, with no download.
+    """On generated scenes, add a class from one image, compare three methods, and write a page.
+
+    The first part uses the default method. It is left out if its backbone cannot be downloaded.
 
     Args:
-        out: The folder for the scenes, the study and the page.
+        out: The folder for the scenes, the models, the study and the page.
         device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
-        **settings: Overrides of the demo's settings, such as `iterations`.
+        **settings: Overrides of the comparison's settings, such as `iterations` or `seed`.
 
     Returns:
         The path of the page, `out/index.html`.
     """
     folder = Path(out)
-    scenes, study, page = folder / "scenes", folder / "study", folder / "index.html"
-    write_scenes(scenes, train=240, val=60)
-    setup = f"{FIRST_CLASSES}-{len(CLASSES) - 1 - FIRST_CLASSES}"
+    scenes, study = folder / "scenes", folder / "study"
+    added = _add_from_one_image(folder, device) if _has_default_backbone() else None
+    distributed.on_rank_zero(lambda: write_scenes(scenes, train=240, val=60))
+    setup = f"{len(OLD)}-{len(NEW)}"
     benchmark(
         scenes, study, setup=setup, method=list(METHODS), device=device, **SETTINGS | settings
     )
-    old, new = CLASSES[1 : 1 + FIRST_CLASSES], CLASSES[1 + FIRST_CLASSES :]
 
-    page = distributed.on_rank_zero(lambda: Outputs().free(page))
-
-    def write() -> None:
+    def write() -> Path:
         report = ReportPage(read_study([study], scenes, with_images=True), None, IMAGES, device)
-        Outputs().write(page, report.render("demo.html", methods=METHODS, old=old, new=new))
+        page = Outputs().free(folder / "index.html")
+        content = report.render("demo.html", methods=METHODS, old=OLD, new=NEW, added=added)
+        Outputs().write(page, content)
+        return page
 
-    distributed.on_rank_zero(write)
+    page = distributed.on_rank_zero(write)
     log.info(f"Open {page} to see the scores and pictures.")
     return page
+
+
+def _has_default_backbone() -> bool:
+    settings = resolve(ClosedForm.schema, ClosedForm.defaults("cpu", ""), {})
+    try:
+        ClosedForm.first_network(settings, len(CLASSES), settings.weights)
+    except ForesegError as error:
+        log.warning(f"The default method is left out of the demo. {first_line(error)}")
+        return False
+    return True
+
+
+def _add_from_one_image(folder: Path, device: str | None) -> dict[str, Any]:
+    """Run `train`, `add` and `predict` with their defaults. Returns what the page shows of it."""
+    few, one = folder / "few", folder / "one"
+    distributed.on_rank_zero(lambda: write_scenes(few, train=10, val=6, seed=1))
+    distributed.on_rank_zero(lambda: write_scenes(one, train=1, val=0, seed=2))  # has a balloon
+    first = train(few, folder / "first", classes=OLD, device=device)
+    second = add(first, one, folder / "second", classes=NEW[0], test=few, device=device)
+    files = predict(second, few / "images/val", folder / "masks", device=device)
+    rows = [PictureRow(sample) for sample in open_split(few, "val").samples]
+    for row, file in zip(rows, sorted(files), strict=True):
+        row.add_classes("predicted", np.array(Image.open(file), np.int16))
+    return {"rows": rows, "classes": CLASSES, "verdict": second.verdict}

@@ -15,7 +15,7 @@ app = Typer()
 @app.command()
 @forwarded()
 def demo(out: options.OUT_FOLDER = Path("demo"), device: options.DEVICE = None) -> None:
-    """Run three methods on generated scenes, with no download, and write a page about them."""
+    """On generated scenes, add a class from one image and compare three methods, in a page."""
 
 
 @app.command()

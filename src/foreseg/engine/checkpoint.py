@@ -33,9 +33,11 @@ class Checkpoint:
             return 0
         saved = load_tensors(self.path, "Delete it to start this step again.")
         state = under("method.", saved) | under(f"rank{distributed.rank()}.", saved)
+        fresh = self.method.state_dict()
         for name, buffer in self.method.named_buffers():
-            if name in state and state[name].shape != buffer.shape:
-                state[name] = buffer  # sized for another number of ranks, so it starts afresh
+            # A buffer that is newer than the checkpoint, or sized for other ranks, starts afresh.
+            if name in fresh and (name not in state or state[name].shape != buffer.shape):
+                state[name] = buffer
         self.method.load_state_dict(state)
         for name, tensor in self.optimiser_state.items():
             tensor.copy_(saved[f"moments.{name}"])

@@ -104,6 +104,11 @@ def fit(method: Trainable, batches: Batches, iterations: int, lr: float, stage: 
         log.warning(f"{guard.skipped} iterations had a non-finite gradient and were skipped.")
 
 
+def in_classifier(parameter: str) -> bool:
+    """Whether a method's parameter, such as "network.classifier.bias", is a classifier's."""
+    return parameter.startswith("network.") and ".classifier." in parameter
+
+
 def seed_torch(*position: int) -> None:
     """Seed PyTorch from a position in the run, so that a checkpoint needs no generator state."""
     seed = int(np.random.SeedSequence(position).generate_state(1)[0])
@@ -129,9 +134,13 @@ class TrainIteration:
             self.losses = DistributedDataParallel(module, broadcast_buffers=False)
 
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self.parameters = list(trained.values())
+        # The features, the classifier and a method's own heads are clipped apart, so that a large
+        # gradient in one does not slow the others.
+        self.parts: dict[tuple[bool, bool], list[nn.Parameter]] = {}
         groups: dict[float, dict[str, Any]] = {}
         for name, parameter in trained.items():
+            part = name.startswith("network."), in_classifier(name)
+            self.parts.setdefault(part, []).append(parameter)
             factor = method.lr_factor(name)
             empty = {"params": [], "factor": factor, "lr": torch.zeros((), device=device)}
             groups.setdefault(factor, empty)["params"].append(parameter)
@@ -151,10 +160,14 @@ class TrainIteration:
         self.optimiser.zero_grad()
         losses = self.losses(self.batches.crop(padded))
         torch.stack(list(losses.values())).sum().backward()
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
-        skipped = self.optimiser.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        if self.max_norm:  # the fused optimiser divides by this as it steps
-            self.optimiser.grad_scale = (norm / self.max_norm).clamp(min=1)  # type: ignore[attr-defined]
+        norms = []
+        for part in self.parts.values():
+            if gradients := [p.grad for p in part if p.grad is not None]:
+                norms.append(nn.utils.get_total_norm(gradients))
+                if self.max_norm:
+                    nn.utils.clip_grads_with_norm_(part, self.max_norm, norms[-1])
+        skipped = (~torch.stack(norms).sum().isfinite()).float()
+        self.optimiser.found_inf = skipped  # type: ignore[attr-defined]
         self.optimiser.step()
         return {name: loss.detach() for name, loss in losses.items()} | {SKIPPED: skipped}
 
@@ -170,7 +183,7 @@ class TrainIteration:
                 stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
                 cudnn.benchmark = True
             if worth_compiling or settings.speedup == "compile":
-                stack.enter_context(compiling(self.method.networks(), or_eager=worth_compiling))
+                stack.enter_context(compiling(self.method.networks()))
             captures = on_gpu and distributed.world_size() == 1 and settings.speedup != "eager"
             yield captured(self) if captures else self
 

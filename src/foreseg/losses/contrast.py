@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 NO_SEGMENT = -1
+ANY_IMAGE = -1
+"""The source of a labelled region's prototype, which is a negative even in its own image."""
 
 
 class Prototypes(NamedTuple):
@@ -57,7 +59,9 @@ def contrast(
     segments: Tensor,
     own: Prototypes,
     others: Prototypes,
+    sources: Tensor,
     *,
+    images: Tensor,
     temperature: float,
     anchors: int,
 ) -> Tensor:
@@ -65,6 +69,9 @@ def contrast(
 
     `own` holds the prototypes of `segments`, (batch, slots, width). A pixel's own segment is its
     positive. The rest of `own`, in every image, and `others`, (slots, width), are its negatives.
+
+    `images`, (batch,), identifies each crop's image, and `sources` that of each of `others`. The
+    segments of another crop of a pixel's image are left out, since one of them is its own.
     """
     indices, weights = draw_anchors(segments, anchors)
     batch, slots, width = own.vectors.shape
@@ -72,9 +79,13 @@ def contrast(
     first_slot = torch.arange(batch, device=segments.device)[:, None] * slots
     positives = first_slot + segments.gather(1, indices).clamp(min=0)
     vectors = torch.cat([own.vectors.flatten(0, 1), others.vectors])
-    # This puts an empty slot e^-20 below any other. Infinity would give NaN when all are empty.
-    penalty = -(20 + 1 / temperature) * ~torch.cat([own.filled.flatten(), others.filled])
-    logits = F.linear(chosen.flatten(0, 1) / temperature, vectors, penalty).float()
+    other_crop = ~torch.eye(batch, dtype=torch.bool, device=images.device)
+    twins = ((images[:, None] == images) & other_crop).repeat_interleave(slots, 1)
+    unused = torch.cat([twins, images[:, None] == sources], 1)
+    unused |= ~torch.cat([own.filled.flatten(), others.filled])
+    # This puts an unused slot e^-20 below any other. Infinity would give NaN when all are empty.
+    penalty = -(20 + 1 / temperature) * unused[:, None]
+    logits = (F.linear(chosen / temperature, vectors) + penalty).flatten(0, 1).float()
     losses = F.cross_entropy(logits, positives.flatten(), reduction="none")
     return (losses * weights.flatten()).sum()
 
@@ -84,17 +95,29 @@ class Bank(nn.Module):
 
     vectors: Tensor
     filled: Tensor
+    sources: Tensor
 
     def __init__(self, batches: int, slots: int, width: int) -> None:
         super().__init__()
         self.register_buffer("vectors", torch.zeros(batches * slots, width))
         self.register_buffer("filled", torch.zeros(batches * slots, dtype=torch.bool))
+        self.register_buffer("sources", torch.full((batches * slots,), ANY_IMAGE))
 
-    def forward(self, own: Prototypes, labelled: Prototypes) -> Prototypes:
-        """The negatives besides `own`: `labelled` and the stored ones. Then stores this batch."""
+    def forward(
+        self, own: Prototypes, labelled: Prototypes, images: Tensor
+    ) -> tuple[Prototypes, Tensor]:
+        """The negatives besides `own`, which are `labelled` and the stored ones, and their sources.
+
+        Then it stores this batch, whose crops are of `images`.
+        """
+        own_sources = images[:, None].expand_as(own.filled)
+        labelled_sources = images.new_full(labelled.filled.shape, ANY_IMAGE)
         negatives = []
-        for stored, *fresh in zip((self.vectors, self.filled), own, labelled, strict=True):
+        for stored, *fresh in zip(
+            self.buffers(), (*own, own_sources), (*labelled, labelled_sources), strict=True
+        ):
             unlabelled, named = (part.flatten(0, 1) for part in fresh)
             negatives.append(torch.cat([named, stored]))
             stored.copy_(torch.cat([unlabelled, negatives[-1]]).detach()[: len(stored)])
-        return Prototypes(*negatives)
+        vectors, filled, sources = negatives
+        return Prototypes(vectors, filled), sources

@@ -127,9 +127,8 @@ class Alife(Student):
             module.requires_grad_(False)
 
     def resting(self) -> Iterator[nn.Module]:
-        if self.norm_is_frozen:  # except the norm just before the classifier
-            for part in self.network.backbone, self.network.head[:-1]:
-                yield from modules_of(part, *NORMS, nn.Dropout)
+        last_norms = modules_of(self.network.head[-1], *NORMS)  # these train, as published
+        return (module for module in super().resting() if module not in last_norms)
 
     def later_losses(self, batch: Batch) -> Tensors:
         logits = self.outputs(batch).logits

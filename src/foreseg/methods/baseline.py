@@ -14,15 +14,19 @@ from foreseg.losses.pixel import confident_class, cross_entropy, mean_factor, un
 from foreseg.losses.upsampling import upsampled_labels, upsampled_losses
 from foreseg.methods.base import Tensors
 from foreseg.methods.parts.new_rows import grow_rows
-from foreseg.methods.parts.small_step import SmallStep, SmallStepSettings
-from foreseg.methods.student import Student, class_mask, ignore_exemplar_background
-from foreseg.settings import Scope
+from foreseg.methods.student import (
+    Student,
+    distilled_pixels,
+    exempt_classes,
+    ignore_exemplar_background,
+)
+from foreseg.settings import LoopSettings, Scope
 
 MANY_CLASSES = 5
 """The default weight of distillation stops falling at this many classes in a step."""
 
 
-class DistillationSettings(SmallStepSettings):
+class DistillationSettings(LoopSettings):
     alpha: Annotated[NonNegativeFloat | None, Scope.LATER] = None
     """The weight of distillation in Eq. 5. By default it follows from `one_class_alpha`."""
     one_class_alpha: Annotated[NonNegativeFloat, Scope.LATER] = 25.0
@@ -38,7 +42,7 @@ class BaselineSettings(DistillationSettings):
 
 
 class Baseline(Student):
-    """Minimises `BaselineLoss`, under the small-step rule."""
+    """Minimises `BaselineLoss`."""
 
     name = "baseline"
     schema = BaselineSettings
@@ -49,17 +53,12 @@ class Baseline(Student):
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         super().begin_step(batches, state)
-        self.small_step = SmallStep(self.settings, self.step)
-        self.small_step.scale_gradients(self.network.classifier, self.settings.init)
-        self.baseline_loss = BaselineLoss(self.settings, self.step, self.small_step.applies)
+        self.baseline_loss = BaselineLoss(self.settings, self.step)
 
     def later_losses(self, batch: Batch) -> Tensors:
         logits, teacher_logits = self.outputs(batch).logits, self.teacher(batch.images).logits
         labels = self.baseline_loss.pseudo_label(batch, teacher_logits)
         return self.baseline_loss(logits, teacher_logits, labels)
-
-    def lr_factor(self, parameter: str) -> float:
-        return super().lr_factor(parameter) * self.small_step.lr_factor(parameter)
 
 
 class BaselineLoss(nn.Module):
@@ -68,7 +67,7 @@ class BaselineLoss(nn.Module):
     exempt: Tensor | None
     """(classes,): whether pixels with that label are left out of distillation."""
 
-    def __init__(self, settings: DistillationSettings, step: Step, is_small: bool) -> None:
+    def __init__(self, settings: DistillationSettings, step: Step) -> None:
         super().__init__()
         self.settings, self.step = settings, step
         # Preparing has only the teacher to match, and a larger weight can make it diverge.
@@ -76,10 +75,7 @@ class BaselineLoss(nn.Module):
         self.alpha = (
             settings.one_class_alpha / classes if settings.alpha is None else settings.alpha
         )
-        # The teacher is wrong on a class that is split off from an old one. In a small step the
-        # features barely move, so a new row could not overcome the teacher's mistakes either.
-        exempt = range(step.old_classes, step.classes) if is_small else step.carved
-        self.register_buffer("exempt", class_mask(exempt, step) if exempt else None, False)
+        self.register_buffer("exempt", exempt_classes(settings, step), persistent=False)
 
     def pseudo_label(self, batch: Batch, teacher_logits: Tensor) -> Tensor:
         """The labels, with the background replaced by the teacher's class, or ignored if unsure."""
@@ -116,7 +112,7 @@ def _pixel_losses(
     temperature: float,
     exempt: Tensor | None,
 ) -> Tensors:
-    distilled = None if exempt is None else ~exempt[labels.clamp(min=BACKGROUND)]
+    distilled = distilled_pixels(labels, exempt)
     return {
         "ce": ce_factor * cross_entropy(logits, labels),
         "kd": kd_factor * unbiased_distillation(logits, teacher_logits, temperature, distilled),

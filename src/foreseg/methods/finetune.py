@@ -3,31 +3,20 @@
 from torch import Tensor
 
 from foreseg.data.sample import IGNORE
-from foreseg.engine.batches import Batch, Batches
+from foreseg.engine.batches import Batch
 from foreseg.losses.pixel import cross_entropy, mean_factor
 from foreseg.losses.upsampling import upsampled_losses
 from foreseg.methods.base import Tensors
 from foreseg.methods.looping import LoopMethod
-from foreseg.methods.parts.small_step import SmallStep, SmallStepSettings
 
 
 class Finetune(LoopMethod):
     """Trains on each step's labels alone, and so shows catastrophic forgetting."""
 
     name = "finetune"
-    schema = SmallStepSettings
-    settings: SmallStepSettings
-
-    def begin_step(self, batches: Batches, state: Tensors) -> None:
-        super().begin_step(batches, state)
-        self.small_step = SmallStep(self.settings, self.step)
-        self.small_step.scale_gradients(self.network.classifier, init="random")
 
     def forward(self, batch: Batch) -> Tensors:
         return plain_losses(self.outputs(batch).logits, batch.labels)
-
-    def lr_factor(self, parameter: str) -> float:
-        return super().lr_factor(parameter) * self.small_step.lr_factor(parameter)
 
 
 class Joint(Finetune):

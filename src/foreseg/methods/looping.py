@@ -1,17 +1,20 @@
 """The base class of methods that train by gradient descent."""
 
+import copy
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from foreseg.engine import exemplars
 from foreseg.engine.batches import Batch, Batches, MapReader, per_epoch
-from foreseg.engine.loop import MAIN, fit
+from foreseg.engine.loop import MAIN, fit, in_classifier
 from foreseg.engine.step import Step
 from foreseg.errors import ForesegError
 from foreseg.methods.base import Method, Tensors
 from foreseg.methods.parts.new_rows import grow_rows
+from foreseg.methods.parts.small_step import SmallStep
 from foreseg.networks.backbones import backbone_lr_factor
 from foreseg.networks.base import IncrementalNetwork, Network, Output
 from foreseg.networks.deeplab import DeepLab
@@ -41,8 +44,21 @@ class LoopMethod(Method):
     """The kind of network that a model needs for this method to continue it."""
     uses_adam: ClassVar[bool] = False
     """Adam instead of SGD with momentum."""
+    short_lr_factor: ClassVar[float] = 3
+    """The short presets multiply the published `later_lr` by this."""
     network: Any
     settings: LoopSettings
+
+    def __init__(self, network: Network, settings: LoopSettings, step: Step) -> None:
+        super().__init__(network, settings, step)
+        self.small_step = SmallStep(settings, step)
+
+    @classmethod
+    def defaults(cls, preset: str, layout: str) -> dict[str, Any]:
+        values = super().defaults(preset, layout)
+        published = values.get("later_lr", cls.schema.model_fields["later_lr"].default)
+        factor = 1 if preset == "paper" else cls.short_lr_factor
+        return values | {"later_lr": round(factor * published, 12)}
 
     @classmethod
     def accepts(cls, network_type: type[Network]) -> bool:
@@ -63,6 +79,8 @@ class LoopMethod(Method):
         batches = self.prepare(state)
         lr = settings.lr if step.is_first else settings.later_lr
         fit(self, batches, self.schedule(settings, step)[MAIN], lr)
+        if self.prior_shift:
+            self.new_biases(self.network).sub_(self.prior_shift)
         return self.remember(batches, self.end_step(batches))
 
     def adopt(self, network: Any, state: Tensors) -> dict[str, Tensors]:
@@ -74,6 +92,8 @@ class LoopMethod(Method):
         self._check_batch_size()
         batches = Batches(self.step, self.settings, self.maps())
         self.begin_step(batches, state)
+        if isinstance(self.network, IncrementalNetwork):
+            self.small_step.slow_old_rows(self.network.classifier)
         return batches
 
     def remember(self, batches: Batches, state: Tensors) -> dict[str, Tensors]:
@@ -112,19 +132,42 @@ class LoopMethod(Method):
 
     def snapshot(self) -> Network:
         """The network to evaluate during training: as it would be saved if the step ended now."""
-        return self.network
+        if not self.prior_shift:
+            return self.network
+        network = copy.deepcopy(self.network)
+        self.new_biases(network).sub_(self.prior_shift)
+        return network
+
+    def new_biases(self, network: Any) -> Tensor:
+        """A view of the biases of the classes that this step adds to `network`."""
+        return network.classifier.bias.data[self.step.old_classes :]
+
+    @property
+    def prior_shift(self) -> float:
+        """How much likelier a new class is in this step's images than at large, in log-odds.
+
+        The images were chosen for containing it, so the network learns to expect it too often. Its
+        bias is lowered by this when the step ends. Replay already shows images without it.
+        """
+        step, settings = self.step, self.settings
+        if step.classes == step.old_classes or step.memory or settings.memory:
+            return 0.0
+        enrichment = max(1, step.earlier_images / len(step.samples))
+        return min(math.log(enrichment), settings.max_prior_shift)
 
     def lr_share(self, progress: float) -> float:
         """The learning rate schedule, for `progress` from 0 to 1. By default polynomial decay."""
-        return (1 - progress) ** 0.9
+        warm_up = 0 if self.step.is_first else self.settings.warm_up
+        risen = 0.001 + 0.999 * progress / warm_up if progress < warm_up else 1
+        return risen * (1 - progress) ** 0.9
 
     def lr_factor(self, parameter: str) -> float:
         """The learning rate multiplier for a parameter, such as "network.classifier.bias"."""
-        if parameter.startswith("network.classifier.") and not self.step.is_first:
-            return self.settings.classifier_lr_factor
+        if in_classifier(parameter) and not self.step.is_first:
+            return self.small_step.own_rows
         if parameter.startswith("network.backbone."):
-            return backbone_lr_factor(self.settings)
-        return 1.0
+            return self.small_step.features * backbone_lr_factor(self.settings)
+        return self.small_step.features
 
     def networks(self) -> list[nn.Module]:
         """The networks that run in an iteration, for the loop to compile."""
@@ -139,7 +182,9 @@ class LoopMethod(Method):
     def resting(self) -> Iterator[nn.Module]:
         """The modules that stay in evaluation mode."""
         if self.norm_is_frozen:
-            yield from modules_of(self.network, *NORMS, nn.Dropout)
+            yield from modules_of(self.network, *NORMS)
+        if not self.step.is_first:  # or its noise would be distilled
+            yield from modules_of(self.network, nn.Dropout)
 
     @property
     def norm_is_frozen(self) -> bool:

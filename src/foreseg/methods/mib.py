@@ -12,12 +12,19 @@ from foreseg.losses.pixel import unbiased_cross_entropy, unbiased_distillation
 from foreseg.losses.upsampling import upsampled_losses
 from foreseg.methods.base import Tensors
 from foreseg.methods.parts.published import ComparedSettings, per_pixel, published_defaults
-from foreseg.methods.student import Student, class_mask, ignore_exemplar_background
+from foreseg.methods.student import (
+    Student,
+    class_mask,
+    distilled_pixels,
+    exempt_classes,
+    ignore_exemplar_background,
+)
 from foreseg.settings import Scope
 
 
 class MibSettings(ComparedSettings):
-    kd_weight: Annotated[NonNegativeFloat, Scope.LATER] = 10.0
+    kd_weight: Annotated[NonNegativeFloat | None, Scope.LATER] = None
+    """By default as published: 100 on VOC 15-1, and otherwise 10."""
 
 
 class Mib(Student):
@@ -33,7 +40,7 @@ class Mib(Student):
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
         super().begin_step(batches, state)
-        self.mib_loss = MibLoss(self.step, self.settings.kd_weight)
+        self.mib_loss = MibLoss(self.settings, self.step)
 
     def later_losses(self, batch: Batch) -> Tensors:
         return self.mib_loss(self.outputs(batch).logits, self.teacher(batch.images).logits, batch)
@@ -45,9 +52,12 @@ class MibLoss(nn.Module):
     The labels' background may be any old class, and the teacher's background any new one.
     """
 
-    def __init__(self, step: Step, kd_weight: float) -> None:
+    def __init__(self, settings: MibSettings, step: Step) -> None:
         super().__init__()
-        self.step, self.kd_weight = step, kd_weight
+        published = 100 if step.setup == "voc 15-1" else 10
+        self.step = step
+        self.kd_weight = published if settings.kd_weight is None else settings.kd_weight
+        self.register_buffer("exempt", exempt_classes(settings, step), persistent=False)
         self.register_buffer("unlabelled", ~class_mask(step.labelled, step), persistent=False)
         self.register_buffer("background", class_mask([BACKGROUND], step), persistent=False)
 
@@ -59,6 +69,7 @@ class MibLoss(nn.Module):
             teacher_logits,
             unlabelled=self.unlabelled,
             background=self.background,
+            exempt=self.exempt,
             ce_factor=per_pixel(batch),
             kd_factor=per_pixel(batch, self.kd_weight),
         )
@@ -71,10 +82,12 @@ def _pixel_losses(
     *,
     unlabelled: Tensor,
     background: Tensor,
+    exempt: Tensor | None,
     ce_factor: Tensor,
     kd_factor: Tensor,
 ) -> Tensors:
+    distilled = distilled_pixels(labels, exempt)
     return {
         "ce": ce_factor * unbiased_cross_entropy(logits, labels, unlabelled, background),
-        "kd": kd_factor * unbiased_distillation(logits, teacher_logits, temperature=1.0),
+        "kd": kd_factor * unbiased_distillation(logits, teacher_logits, 1.0, distilled),
     }

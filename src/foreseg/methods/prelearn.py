@@ -4,7 +4,6 @@ Future classes already lie unlabelled in the background. A contrastive loss over
 segments learns features for them, and an auxiliary classifier learns rows to initialise them from.
 """
 
-import copy
 import math
 from typing import Annotated, Any, Literal
 
@@ -35,9 +34,8 @@ from foreseg.methods.parts.auxiliary import AuxiliaryClassifier
 from foreseg.methods.parts.new_rows import grow_rows
 from foreseg.methods.parts.segments.affinity import affinity_segments
 from foreseg.methods.parts.segments.visual import VisualSegments
-from foreseg.methods.parts.small_step import SmallStep
 from foreseg.methods.student import Student
-from foreseg.networks.base import FrozenCopy, IncrementalNetwork, Network
+from foreseg.networks.base import FrozenCopy, IncrementalNetwork
 from foreseg.runtime import distributed
 from foreseg.runtime.tensor_files import under
 from foreseg.settings import LoopSettings, Scope
@@ -48,6 +46,8 @@ CLUSTERED_IMAGES = 2048
 """At most about this many images give their segments to the auxiliary clusters."""
 PREPARING_SHARE = 0.25
 """The length of `foreseg prepare`, as a share of the first step's `iterations`."""
+PREPARING_LR = 1 / 3
+"""The network's share of its learning rate in `foreseg prepare`, so that predictions stay."""
 
 
 class Prelearning(LoopSettings):
@@ -78,8 +78,6 @@ class Prelearning(LoopSettings):
 
 class PrelearnSettings(DistillationSettings, Prelearning):
     init: Annotated[Literal["auxiliary", "mib", "random"], Scope.LATER] = "auxiliary"
-    max_prior_shift: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
-    """The limit on `Prelearn.prior_shift`. The paper has no such shift."""
 
 
 def projection_head(width: int, embedding_width: int) -> nn.Sequential:
@@ -95,6 +93,7 @@ class Prelearn(Student):
     name = "prelearn"
     schema = PrelearnSettings
     first_step_as = None
+    revision = 2
     settings: PrelearnSettings
     selected: Tensor
     """(images, side, side): the affinity segments S_f of each whole image, for this epoch."""
@@ -131,14 +130,13 @@ class Prelearn(Student):
         return {"visual": segments.read}
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
+        self.is_prelearned = bool(state)
         if state:
             self.projection.load_state_dict(under("projection.", state))
             auxiliary = under("auxiliary.", state)
             self.auxiliary.load_state_dict(auxiliary | {"earlier": auxiliary["sums"]})
         super().begin_step(batches, state)
-        self.small_step = SmallStep(self.settings, self.step)
-        self.small_step.scale_gradients(self.network.classifier, self.settings.init)
-        self.baseline_loss = BaselineLoss(self.settings, self.step, self.small_step.applies)
+        self.baseline_loss = BaselineLoss(self.settings, self.step)
 
     def initial_rows(self, batches: Batches, state: Tensors) -> Tensor:
         """A new class starts as the background's row plus the auxiliary row that fits it best."""
@@ -154,13 +152,12 @@ class Prelearn(Student):
                 "one from unlabelled images. To do without, add --set init=mib."
             )
         new_rows = rows[BACKGROUND] + self.auxiliary.nearest(self._new_class_means(batches))
-        new_rows[:, -1] += self.prior_shift
         return torch.cat([rows, new_rows])
 
     @torch.no_grad()
     def begin_epoch(self, epoch: int, batches: Batches, iterations: range) -> None:
         """Select the affinity segments of the epoch's images, and cluster the unlabelled ones."""
-        if epoch == 0:
+        if epoch == 0 and not self.is_prelearned:  # the features cannot be clustered yet
             return
         settings = self.settings
         coming = sorted({int(index) for i in iterations for index in batches.indices(i)})
@@ -205,13 +202,15 @@ class Prelearn(Student):
         segments = {kind: ids.where(free, NO_SEGMENT) for kind, ids in maps.items()}
 
         if self.banks:
-            losses |= self._contrast_losses(features, labels, segments)
+            losses |= self._contrast_losses(features, labels, segments, batch.index)
         losses["aux"] = self.auxiliary.loss(
             self._pixels(features), segments["affinity"], self.slots["affinity"], known
         )
         return losses
 
-    def _contrast_losses(self, features: Tensor, labels: Tensor, segments: Tensors) -> Tensors:
+    def _contrast_losses(
+        self, features: Tensor, labels: Tensor, segments: Tensors, images: Tensor
+    ) -> Tensors:
         """β times Eq. 4, for each kind of segment. Labelled regions serve as further negatives."""
         embeddings = F.normalize(self._pixels(self.projection(features)), dim=-1)
         by_class = class_segments(labels, self.step.classes, CLASS_SLOTS)
@@ -224,49 +223,26 @@ class Prelearn(Student):
                     embeddings,
                     segments[kind],
                     own,
-                    bank(own, labelled),
+                    *bank(own, labelled, images),
+                    images=images,
                     temperature=self.settings.tau,
                     anchors=self.settings.anchors,
                 )
         return losses
 
     def end_step(self, batches: Batches) -> Tensors:
-        self._undo_prior_shift(self.network)
         projection = self.projection.state_dict(prefix="projection.")
         return projection | self.auxiliary.state_dict(prefix="auxiliary.")
-
-    def snapshot(self) -> Network:
-        network = copy.deepcopy(self.network)
-        self._undo_prior_shift(network)
-        return network
 
     def lr_factor(self, parameter: str) -> float:
         settings = self.settings
         if parameter.startswith("network."):
-            return super().lr_factor(parameter) * self.small_step.lr_factor(parameter)
+            return super().lr_factor(parameter) * (PREPARING_LR if self.step.preparing else 1)
         is_auxiliary = parameter.startswith("auxiliary.")
         factor = settings.auxiliary_lr_factor if is_auxiliary else 1.0
         if self.step.preparing:  # the two heads train as in a first step
             return factor * settings.lr / settings.later_lr
-        return factor if is_auxiliary else self.small_step.lr_factor(parameter)
-
-    @property
-    def prior_shift(self) -> float:
-        """How much likelier a new class is in this step's images than at large, in log-odds.
-
-        The step's images were chosen for containing it, while its auxiliary row was trained on all
-        images. Its bias is raised during the step, so that the network need not learn that
-        difference, and lowered again afterwards, so that the class is not predicted everywhere.
-        """
-        if self.step.is_first or self.settings.init != "auxiliary":
-            return 0.0
-        enrichment = max(1, self.step.earlier_images / len(self.step.samples))
-        return min(math.log(enrichment), self.settings.max_prior_shift)
-
-    def _undo_prior_shift(self, network: IncrementalNetwork) -> None:
-        rows = network.rows
-        rows[self.step.old_classes :, -1] -= self.prior_shift
-        network.set_rows(rows)
+        return factor if is_auxiliary else super().lr_factor(parameter)
 
     def _new_class_means(self, batches: Batches) -> Tensor:
         """(new classes, width): the mean feature of each new class's labelled pixels."""

@@ -33,6 +33,9 @@ class PrelearnStatsSettings(SidePathSettings, Prelearning):
     iterations_per_class: ClassVar[None]  # type: ignore[misc]
     later_lr: ClassVar[float]  # type: ignore[misc]
     classifier_lr_factor: ClassVar[float]  # type: ignore[misc]
+    warm_up: ClassVar[float]  # type: ignore[misc]
+    ample_share: ClassVar[float]  # type: ignore[misc]
+    max_prior_shift: ClassVar[float]  # type: ignore[misc]
     max_gradient_norm: ClassVar[None]  # type: ignore[misc]
     freeze_norm: ClassVar[bool]  # type: ignore[misc]
 
@@ -53,6 +56,7 @@ class PrelearnStats(Method):
     schema = PrelearnStatsSettings
     network_type = SidePathDeepLab
     first_step_as = "prelearn"
+    revision = 2
     network: Any
     settings: PrelearnStatsSettings
 

@@ -40,7 +40,8 @@ class Rcil(Student):
 
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
-        return pooled_defaults(preset, layout, ade_weights=(5e-6, 5e-7))
+        first_lr = {"lr": 0.02} if layout == "voc" else {}
+        return pooled_defaults(preset, layout, ade_weights=(5e-6, 5e-7)) | first_lr
 
     @classmethod
     def check(cls, settings: RcilSettings, step: Step) -> None:
@@ -58,7 +59,7 @@ class Rcil(Student):
             return
         expose_pre_activations(self.network)
         super().begin_step(batches, state)
-        self.mib_loss = MibLoss(self.step, self.settings.kd_weight)
+        self.mib_loss = MibLoss(self.settings, self.step)
         for pair in self.network.pairs:
             pair.consolidate(in_both=self.settings.starts_as_teacher)
 

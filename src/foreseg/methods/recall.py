@@ -65,9 +65,7 @@ class Recall(Student):
 
     @classmethod
     def own_defaults(cls, preset: str, layout: str) -> dict[str, Any]:
-        # A short preset runs a tenth of the published iterations or fewer.
-        later_lr = 5e-4 if preset == "paper" else 5e-3
-        return published_defaults(preset) | {"later_lr": later_lr, "freeze_norm": True}
+        return published_defaults(preset) | {"later_lr": 5e-4, "freeze_norm": True}
 
     @classmethod
     def schedule(cls, settings: RecallSettings, step: Step) -> dict[str, int]:

@@ -71,7 +71,7 @@ class Sdr(Student):
             log.warning("Another method trained the old classes, so they have no prototypes.")
         self.register_buffer("totals", totals.to(self.step.hardware.device))
         super().begin_step(batches, state)
-        self.mib_loss = MibLoss(self.step, self.settings.kd_weight)
+        self.mib_loss = MibLoss(self.settings, self.step)
 
     def forward(self, batch: Batch) -> Tensors:
         settings = self.settings

@@ -39,8 +39,6 @@ class SsulSettings(ComparedSettings):
     """A folder with a saliency map for each training image. By default they are computed."""
     min_probability: Annotated[float, Field(gt=0, lt=1), Scope.LATER] = 0.7
     """The teacher's least sigmoid output for a pseudo-label."""
-    warm_up: Annotated[float, Field(ge=0, le=1), Scope.LATER] = 0.0
-    """The share of a later step over which the learning rate rises from a thousandth."""
 
 
 class Ssul(LoopMethod):
@@ -120,12 +118,10 @@ class Ssul(LoopMethod):
             is_backbone = parameter.startswith("network.backbone.")
             return min(0.1, super().lr_factor(parameter)) if is_backbone else 1.0
         is_background = parameter.startswith(f"network.heads.{BACKGROUND}.")
-        return 1e-4 if is_background else self.settings.classifier_lr_factor
+        return 1e-4 if is_background else super().lr_factor(parameter)
 
-    def lr_share(self, progress: float) -> float:
-        rising = not self.step.is_first and progress < self.settings.warm_up
-        warm_up_factor = 0.001 + 0.999 * progress / self.settings.warm_up if rising else 1.0
-        return warm_up_factor * super().lr_share(progress)
+    def new_biases(self, network: Any) -> Tensor:
+        return network.heads[-1].classifier.bias.data
 
     def resting(self) -> Iterator[nn.Module]:
         if self.norm_is_frozen:

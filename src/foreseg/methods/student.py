@@ -13,7 +13,9 @@ from foreseg.methods.base import Tensors
 from foreseg.methods.finetune import plain_losses
 from foreseg.methods.looping import LoopMethod
 from foreseg.methods.parts.new_rows import grow_rows
+from foreseg.methods.parts.small_step import SmallStep
 from foreseg.networks.base import FrozenCopy
+from foreseg.settings import LoopSettings
 
 
 class Student(LoopMethod):
@@ -53,6 +55,17 @@ def class_mask(classes: Collection[int], step: Step) -> Tensor:
     """A bool tensor of shape (step.classes,) that is true at the ids in `classes`."""
     marks = [index in classes for index in range(step.classes)]
     return torch.tensor(marks, device=step.hardware.device)
+
+
+def exempt_classes(settings: LoopSettings, step: Step) -> Tensor | None:
+    """The mask of the classes whose pixels unbiased distillation leaves out, if there are any."""
+    classes = SmallStep(settings, step).undistilled
+    return class_mask(classes, step) if classes else None
+
+
+def distilled_pixels(labels: Tensor, exempt: Tensor | None) -> Tensor | None:
+    """Whether each pixel's label is not `exempt`. `None` stands for all pixels."""
+    return None if exempt is None else ~exempt[labels.clamp(min=BACKGROUND)]
 
 
 def ignore_exemplar_background(labels: Tensor, batch: Batch, step: Step) -> Tensor:

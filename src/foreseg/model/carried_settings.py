@@ -22,7 +22,7 @@ def later_settings(
         changes = {}
     else:
         own = resolve(method.schema, defaults | _inherited(parent, method, layout), {})
-        changes = method.own_defaults(preset, layout)
+        changes = {name: defaults[name] for name in method.own_defaults(preset, layout)}
     once = {name: method.schema.model_fields[name].default for name in own.names_in(Scope.ONCE)}
     return resolve_later(own, once | (changes if preset == before.preset else defaults), explicit)
 

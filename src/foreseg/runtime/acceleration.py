@@ -37,12 +37,12 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @contextmanager
-def compiling(networks: Iterable[nn.Module], *, or_eager: bool = True) -> Iterator[None]:
+def compiling(networks: Iterable[nn.Module]) -> Iterator[None]:
     """Compile the blocks that repeat in `networks`, and whatever goes through `fused`.
 
     Identical blocks share one compilation, so four cover 29 of ResNet-101's 33. None of them
-    depends on the number of classes. With `or_eager`, code that fails to compile (there may be no
-    C compiler) runs eagerly after a warning.
+    depends on the number of classes. Code that fails to compile (there may be no C compiler)
+    runs eagerly after a warning.
     """
     blocks = [block for network in networks for block in _repeated_blocks(network)]
     for block in blocks:
@@ -52,7 +52,7 @@ def compiling(networks: Iterable[nn.Module], *, or_eager: bool = True) -> Iterat
     try:
         with (
             torch._dynamo.config.patch(
-                recompile_limit=64, specialize_float=True, suppress_errors=or_eager
+                recompile_limit=64, specialize_float=True, suppress_errors=True
             ),
             # A backward pass that is compiled only when it runs could no longer fall back.
             autograd_config.patch(force_non_lazy_backward_lowering=True),

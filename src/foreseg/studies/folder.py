@@ -1,6 +1,8 @@
 """Trains and evaluates a study's runs in its folder. Several jobs can share one folder."""
 
 import json
+import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,10 +13,13 @@ from typing import Any, Literal
 import numpy as np
 from filelock import FileLock
 
+from foreseg.data import Sample
+from foreseg.data.scenario import class_ids, relabel
 from foreseg.engine.inference import Predictor
 from foreseg.engine.metrics import Confusion, Scores
-from foreseg.engine.run_folder import claimed, differences
+from foreseg.engine.run_folder import Recipe, claimed, differences
 from foreseg.errors import ForesegError, OutputConflictError
+from foreseg.methods.looping import LoopMethod
 from foreseg.model.description import ScoreRecord
 from foreseg.model.folder import Model, write_description
 from foreseg.model.scoring import count_confusion
@@ -34,6 +39,8 @@ from foreseg.studies.results import RESULTS, STUDY, RunResult, read_json, read_r
 
 EvaluateAfter = Literal["last", "step", "epoch"]
 WAIT_SECONDS = 5
+RECALL_IMAGES = 100
+"""The most training images on which a step's convergence is judged."""
 
 
 @dataclass(frozen=True)
@@ -48,20 +55,36 @@ class Study:
 
         Raises if the folder has another protocol, or other settings under one of their labels.
         """
-        record: dict[str, Any] = {"protocol": self.protocol.record, "methods": {}}
-        record |= read_json(self.folder / STUDY)
-        pairs = {"protocol": (record["protocol"], dict(self.protocol.record))}
+        record = self._recorded() or {"protocol": self.protocol.record, "methods": {}}
+        pairs: dict[str, tuple[Recipe, ...]] = {
+            "protocol": (record["protocol"], dict(self.protocol.record))
+        }
         finished = {result["method"] for result in read_results(self.folder)}
         for spec in specs:
             now = spec.recorded_settings
+            defaults = spec.method.schema.model_construct().model_dump(mode="json")
             if spec.label not in finished:  # settings can be corrected until they have a result
                 record["methods"][spec.label] = now
-            pairs[spec.label] = record["methods"].setdefault(spec.label, now), now
+            pairs[spec.label] = record["methods"].setdefault(spec.label, now), now, defaults
         for name, pair in pairs.items():
             if changes := differences(*pair):
                 raise ForesegError(
                     f"{self.folder} holds a study with a different {name}, which does not "
                     f"compare with this one: {changes}. Choose another --out."
+                )
+        return record
+
+    def _recorded(self) -> dict[str, Any]:
+        """What `study.json` holds so far. Raises if the folder has another tool's files."""
+        record = read_json(self.folder / STUDY)
+        is_ours = {
+            STUDY: {"protocol", "methods"} <= record.keys(),
+            RESULTS: read_results(self.folder),
+        }
+        for name in is_ours:
+            if (self.folder / name).exists() and not is_ours[name]:
+                raise ForesegError(
+                    f"foreseg did not write {self.folder / name}. Choose another --out, or move it."
                 )
         return record
 
@@ -110,7 +133,7 @@ class Study:
                 if self.scored == "epoch":
                     trainer = replace(trainer, evaluate=self._epoch_evaluator(run, trainer.classes))
                 models.append(self._train(trainer, folder))
-            self._record(run, models if self.scores_steps(run) else models[-1:])
+            self._record(run, models)
         return True
 
     def _train_first_step(self, run: PlannedRun) -> Model:
@@ -145,19 +168,32 @@ class Study:
         return evaluate
 
     def _evaluate(self, run: PlannedRun, model: Model) -> Scores:
-        """Confusion matrices are cached by network, so a shared first step is evaluated once."""
+        samples = self.protocol.tests_on(model.classes)
+        return self._scores(run, model.classes, self._confusion(model, samples), len(samples))
+
+    def _training_recall(self, run: PlannedRun, step: int, model: Model) -> float:
+        """The mean recall of a step's classes on some of its training images, in percent."""
+        data = run.protocol.trains_on(run.trained_scenario, step)
+        labelled = run.trained_scenario.steps[step]
+        ids = {i: own for i, own in class_ids(data, model.classes).items() if i in labelled}
+        samples = relabel(data, ids)[:: math.ceil(len(data.samples) / RECALL_IMAGES)]
+        confusion = self._confusion(model, samples, "training", step)
+        shown = [own for own in ids.values() if confusion[own].any()]
+        return 100 * statistics.fmean(confusion[own, own] / confusion[own].sum() for own in shown)
+
+    def _confusion(self, model: Model, samples: Sequence[Sample], *which: object) -> Confusion:
+        """Cached by the network and `which` samples, so a shared first step is evaluated once."""
         network = model.read_network()  # `model.predictor` would keep every step in memory
         architecture = model.settings.model_dump(include=network.schema.names_in(Scope.FIRST))
-        weights = checksum(network.state_dict())
-        key = digest(weights, model.classes, sorted(architecture.items()), model.settings.precision)
-        name, samples = f"scores/{key}.json", self.protocol.tests_on(model.classes)
+        weights, precision = checksum(network.state_dict()), model.settings.precision
+        key = digest(weights, model.classes, sorted(architecture.items()), precision, *which)
+        name = f"scores/{key}.json"
         if cached := distributed.on_rank_zero(lambda: read_json(self.folder / name)):
-            confusion = np.array(cached["confusion"], np.int64)
-        else:
-            predictor = Predictor(network, model.hardware)
-            confusion = count_confusion(predictor, samples, len(model.classes))
-            distributed.on_rank_zero(lambda: self._write(name, {"confusion": confusion.tolist()}))
-        return self._scores(run, model.classes, confusion, len(samples))
+            return np.array(cached["confusion"], np.int64)
+        predictor = Predictor(network, model.hardware)
+        confusion = count_confusion(predictor, samples, len(model.classes))
+        distributed.on_rank_zero(lambda: self._write(name, {"confusion": confusion.tolist()}))
+        return confusion
 
     def _scores(
         self, run: PlannedRun, classes: Sequence[str], confusion: Confusion, images: int
@@ -166,15 +202,19 @@ class Study:
         return Scores(tuple(classes), confusion, old_classes, self.protocol.record["view"], images)
 
     def _record(self, run: PlannedRun, models: Sequence[Model]) -> None:
-        """Evaluate `models`, and write the scores to `results.json` and the last model's card."""
+        """Evaluate each step's model, and write to `results.json` and the last model's card."""
         last, protocol = models[-1], self.protocol.record
         steps = {
             model.folder.relative_to(self.folder).as_posix(): self._evaluate(run, model)
-            for model in models
+            for model in (models if self.scores_steps(run) else [last])
         }
+        later = list(enumerate(models))[1:] if issubclass(run.spec.method, LoopMethod) else []
+        recalls = [self._training_recall(run, step, model) for step, model in later]
         seconds = sum(step.seconds for step in last.description.lineage)
         settings = run.spec.settings.model_dump(mode="json")
-        result = results.run_result(run.id, steps, seconds, protocol, run.spec.preset, settings)
+        result = results.run_result(
+            run.id, steps, recalls, seconds, protocol, run.spec.preset, settings
+        )
 
         def write() -> None:
             if len(run.trained_scenario.steps) > 1:  # a first step is shared by several runs

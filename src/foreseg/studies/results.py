@@ -20,13 +20,15 @@ from foreseg.engine.metrics import (
     mean_over_steps,
 )
 from foreseg.errors import ForesegError, validation_faults
-from foreseg.runtime.console import show_table
+from foreseg.runtime.console import log, show_table
 from foreseg.runtime.grouping import grouped
 
 RESULTS, STUDY = "results.json", "study.json"
 MIOU_KEYS = "old", "new", "all"
 SUMMARIES = {"harmonic": "harmonic", "mean_over_steps": "over steps", "forgetting": "forgetting"}
 """The keys that follow from a run's other scores, and their headings."""
+MIN_TRAINING_RECALL = 50
+"""A later step has not converged if its `training_recall` is lower."""
 
 
 class ProtocolRecord(TypedDict):
@@ -79,6 +81,11 @@ class RunResult(RunId, StepResult):
     mean_over_steps: NotRequired[float | None]
     """The mean of `all` after each step. `None`, like `forgetting`, if one step was evaluated."""
     forgetting: NotRequired[float | None]
+    training_recall: NotRequired[list[float]]
+    """For each later step trained by gradient descent: the mean recall of its own classes on its
+    own training images, in percent. Version 0.1.0 did not record it."""
+    converged: NotRequired[bool]
+    """False if any `training_recall` is too low. It is filled in on reading."""
     old_classes: PositiveInt
     """The number of classes in the first step, with the background."""
     confusion: list[list[NonNegativeInt]]
@@ -98,6 +105,7 @@ run_key: Callable[[RunId], tuple[Any, ...]] = itemgetter(*RunId.__annotations__)
 def run_result(
     run: RunId,
     steps: Mapping[str, Scores],
+    training_recall: Sequence[float],
     seconds: float,
     protocol: ProtocolRecord,
     preset: str,
@@ -113,6 +121,7 @@ def run_result(
         "new": last.new,
         "all": last.miou,
         "all_without_background": last.miou_on_foreground,
+        "training_recall": [round(recall, 1) for recall in training_recall],
         "old_classes": last.old_classes,
         "confusion": last.confusion.tolist(),
         "steps": [{"model": folder, "iou": scores.iou} for folder, scores in steps.items()],
@@ -129,6 +138,7 @@ def _completed(result: RunResult) -> RunResult:
     steps = [step["iou"] for step in result["steps"]]
     result["harmonic"] = harmonic_mean(result["old"], result["new"])
     result["mean_over_steps"], result["forgetting"] = mean_over_steps(steps), forgetting(steps)
+    result["converged"] = all(r >= MIN_TRAINING_RECALL for r in result.get("training_recall", ()))
     if result["protocol"]["layout"] != "ade20k":
         result["all_without_background"] = mean_iou(list(result["iou"].values())[1:])
     return result
@@ -181,18 +191,35 @@ def summary_columns(results: Sequence[RunResult]) -> dict[str, str]:
     return {k: name for k, name in SUMMARIES.items() if any(r.get(k) is not None for r in results)}
 
 
+def convergence_notes(results: Iterable[RunResult]) -> list[str]:
+    """For each setup in which some methods have not converged, a sentence that names them."""
+    unconverged = (result for result in results if not result.get("converged", True))
+    return [
+        f"Not converged on {setup}: {', '.join(dict.fromkeys(run['method'] for run in runs))}. "
+        f"A later step ended with under {MIN_TRAINING_RECALL}% recall of its own classes on its "
+        "own training images, so it may need more iterations or a higher later_lr."
+        for setup, runs in grouped(unconverged, itemgetter("setup")).items()
+    ]
+
+
 class RunAverage:
     """Each mIoU's mean and standard deviation over `count` runs, and their mean training time."""
 
     def __init__(self, runs: Sequence[Mapping[str, Any]], keys: Iterable[str]) -> None:
         self.count = len(runs)
         self.miou = {key: Spread.of([run[key] for run in runs]) for key in keys}
+        self.converged = all(run.get("converged", True) for run in runs)
         self.seconds = statistics.mean(run["seconds"] for run in runs)
 
     @property
     def means(self) -> dict[str, float | None]:
         """In the form of one run, so that averages can be averaged in turn."""
-        return {key: spread.mean for key, spread in self.miou.items()} | {"seconds": self.seconds}
+        means = {key: spread.mean for key, spread in self.miou.items()}
+        return means | {"seconds": self.seconds, "converged": self.converged}
+
+    def marked(self, method: str) -> str:
+        """The name for its row in a table."""
+        return method if self.converged else f"{method} (not converged)"
 
 
 def show_results(results: Sequence[RunResult]) -> None:
@@ -205,7 +232,8 @@ def show_results(results: Sequence[RunResult]) -> None:
     rows, summary_rows = [], []
     for (method, setup), runs in grouped(results, itemgetter("method", "setup")).items():
         average = RunAverage(runs, columns)
-        rows.append([method, setup, *map(str, average.miou.values()), f"{average.seconds:.0f}"])
+        scores = map(str, average.miou.values())
+        rows.append([average.marked(method), setup, *scores, f"{average.seconds:.0f}"])
         summary_rows.append([method, setup, *map(str, RunAverage(runs, summaries).miou.values())])
     backbones = ", ".join(dict.fromkeys(result["settings"]["backbone"] for result in results))
     title = f"mIoU on {protocol['split']}, {protocol['view']}, {protocol['mode']}; {backbones}"
@@ -214,3 +242,5 @@ def show_results(results: Sequence[RunResult]) -> None:
     show_table(["method", "setup", *columns.values(), "seconds"], rows, title)
     if summaries:
         show_table(["method", "setup", *summaries.values()], summary_rows)
+    for note in convergence_notes(results):
+        log.warning(note)

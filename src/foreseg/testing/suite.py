@@ -78,6 +78,7 @@ class MethodSuite:
     def data(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Split]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("FORESEG_CACHE", str(tmp_path_factory.getbasetemp() / "suite-cache"))
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
             yield some_scenes()
 
     @pytest.fixture(scope="class")

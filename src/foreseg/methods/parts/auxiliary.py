@@ -54,6 +54,14 @@ class AuxiliaryClassifier(nn.Module):
         return (losses.sum(-1) * counted).sum() / counted.sum().clamp(min=1)
 
     def nearest(self, features: Tensor) -> Tensor:
-        """For each of (n, width) `features`, the row that scores it highest: (n, width + 1)."""
-        best = F.linear(features, self.weight, self.bias).argmax(1)
-        return torch.cat([self.weight, self.bias[:, None]], 1).data[best]
+        """For each of (n, width) `features`, a row that scores it highly: (n, width + 1).
+
+        The rows are all different, and have the largest total score. A row is used twice only if
+        there are more features than rows.
+        """
+        from scipy.optimize import linear_sum_assignment  # slow to import
+
+        scores = F.linear(features, self.weight, self.bias).detach().cpu()
+        copies = math.ceil(len(features) / len(self.bias))
+        _, best = linear_sum_assignment(scores.repeat(1, copies), maximize=True)
+        return torch.cat([self.weight, self.bias[:, None]], 1).data[best % len(self.bias)]

@@ -23,14 +23,8 @@ class PooledSettings(BaseModel):
 
 
 def pooled_defaults(preset: str, layout: str, ade_weights: tuple[float, float]) -> dict[str, Any]:
-    """The published recipe, with the feature and logit weights for ADE20K.
-
-    BatchNorm keeps training, since freezing it makes this loss's gradient six times as large. The
-    short presets start new rows at random: the loss adds the new logits to the background's, and
-    from MiB's initialisation that sum is so high that a short step cannot recover.
-    """
-    values = published_defaults(preset) | {"freeze_norm": False}
-    values["init"] = "mib" if preset == "paper" else "random"
+    """The published recipe, with the feature and logit weights for ADE20K."""
+    values = published_defaults(preset)
     if layout == "ade20k":
         values["feature_weight"], values["logit_weight"] = ade_weights
     return values

@@ -1,6 +1,6 @@
 """MiB's training recipe, which the other methods that the paper compares with also use.
 
-They keep their published losses and learning rates under every preset, and under `paper` their
+They keep their published losses and initialisation under every preset, and under `paper` their
 published schedule too.
 """
 
@@ -24,7 +24,7 @@ class ComparedSettings(LoopSettings):
 def published_defaults(preset: str) -> dict[str, Any]:
     if preset != "paper":
         return {}
-    return {"batch_size": 24, "nesterov": True, "freeze_norm": False, "published_length": True}
+    return {"batch_size": 24, "nesterov": True, "published_length": True}
 
 
 def per_pixel(batch: Batch, weight: float = 1.0) -> Tensor:

@@ -2,48 +2,50 @@
 
 Few images cannot show what a change of the features does to old classes. If a step has a share
 s < 1 of the images that `ample_share` asks for, the features and the classifier's old rows train at
-s² times the learning rate, and the step's own rows at min(1/s², `MAX_BOOST`) times.
+s² times their learning rate. The rows of the step's classes and of the background train at
+min(1/s², `MAX_BOOST`) times `later_lr`, unless `classifier_lr_factor` is larger.
 """
 
 from functools import partial
-from typing import Annotated
 
 import torch
-from pydantic import NonNegativeFloat
 from torch import nn
 
 from foreseg.data.sample import BACKGROUND
 from foreseg.engine.step import Step
-from foreseg.settings import LoopSettings, Scope
+from foreseg.settings import LoopSettings
 
 MAX_BOOST = 30
 
 
-class SmallStepSettings(LoopSettings):
-    ample_share: Annotated[NonNegativeFloat, Scope.LATER] = 0.0
-    """A step is small if it has less than this share of the largest earlier step's images."""
-
-
 class SmallStep:
-    """A method opts in by calling `scale_gradients` once, and multiplying by `lr_factor`."""
+    """`LoopMethod` applies the rule, so it is the same for all methods."""
 
-    def __init__(self, settings: SmallStepSettings, step: Step) -> None:
+    def __init__(self, settings: LoopSettings, step: Step) -> None:
         images = len(step.samples)
         share = images / max(images, settings.ample_share * step.earlier_images)
         self.step, self.applies = step, share < 1
-        self.slow, self.fast = share**2, min(MAX_BOOST, share**-2)
+        self.features, self.own_rows = share**2, settings.classifier_lr_factor
+        self.old_rows = self.features * self.own_rows
+        if self.applies:
+            self.own_rows = max(self.own_rows, min(MAX_BOOST, share**-2))
 
-    def lr_factor(self, parameter: str) -> float:
-        return self.fast if parameter.startswith("network.classifier.") else self.slow
+    @property
+    def undistilled(self) -> list[int]:
+        """The classes on whose pixels the teacher is wrong, and could not be overcome.
 
-    def scale_gradients(self, classifier: nn.Conv2d, init: str) -> None:
-        """Slow down the old rows, which share a tensor, and so a learning rate, with the new."""
+        That is so for a class that is split off from an old one. In a small step it is so for all
+        new classes, because the features barely move.
+        """
+        step = self.step
+        return list(range(step.old_classes, step.classes) if self.applies else step.carved)
+
+    def slow_old_rows(self, classifier: nn.Conv2d) -> None:
+        """Scale the old rows' gradient: they share a tensor, and so a rate, with the new rows."""
         if not self.applies:
             return
-        scales = torch.full((self.step.classes,), self.slow / self.fast)
-        scales[list(self.step.labelled)] = 1
-        if init == "mib":  # it lowered the background's bias, which has to recover
-            scales[BACKGROUND] = 1
+        scales = torch.full((self.step.classes,), self.old_rows / self.own_rows)
+        scales[[BACKGROUND, *self.step.labelled]] = 1
         for parameter in classifier.parameters():
             by_row = scales.to(parameter.device).view(-1, *[1] * (parameter.ndim - 1))
             parameter.register_hook(partial(torch.mul, other=by_row))

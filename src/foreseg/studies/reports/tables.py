@@ -17,7 +17,13 @@ from foreseg.runtime.console import printable
 from foreseg.runtime.grouping import grouped
 from foreseg.studies.reports import paper
 from foreseg.studies.reports.runs import ReportedRun, runs_by, setup_title
-from foreseg.studies.results import MIOU_KEYS, RunAverage, miou_columns, summary_columns
+from foreseg.studies.results import (
+    MIOU_KEYS,
+    RunAverage,
+    convergence_notes,
+    miou_columns,
+    summary_columns,
+)
 
 _LATEX = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -72,7 +78,7 @@ class ScoreTable:
     def cells(self, row: ScoreRow) -> list[tuple[str, bool]]:
         """The text of each cell of `row`, and whether it is the best of several in its column."""
         rivals = [other.average for other in self.rows if other.competes]
-        cells = [(row.method, False)]
+        cells = [(row.average.marked(row.method), False)]
         for key, miou in row.average.miou.items():
             means = [mean for rival in rivals if (mean := rival.miou[key].mean) is not None]
             best = min if key == "forgetting" else max
@@ -103,7 +109,8 @@ def _over_seeds(runs: Sequence[ReportedRun], columns: dict[str, str]) -> ScoreTa
         rows.append(ScoreRow(run.label, average, not run.is_joint, published, erratum))
         if published and (changes := paper.departures(run)):
             departures.setdefault(", ".join(changes), []).append(run.label)
-    notes = [
+    notes = convergence_notes(run.result for run in runs)
+    notes += [
         f"The network or schedule of {', '.join(labels)} is not the paper's: {changes}."
         for changes, labels in departures.items()
     ]
@@ -136,7 +143,7 @@ def as_csv(tables: Sequence[ScoreTable]) -> str:
             line |= {"order": table.order, "spread_over": table.over, "count": row.average.count}
             for key, miou in row.average.miou.items():
                 line |= {key: _rounded(miou.mean), f"{key}_sd": _rounded(miou.deviation)}
-            line["seconds"] = round(row.average.seconds)
+            line |= {"seconds": round(row.average.seconds), "converged": row.average.converged}
             if any(table.paper_header for table in tables):
                 for key, miou in (row.paper or dict.fromkeys(MIOU_KEYS, Spread(None))).items():
                     line |= {f"paper_{key}": miou.mean, f"paper_{key}_sd": miou.deviation}
