@@ -230,6 +230,7 @@ def as_version_1(model, steps, pseudo_labelled, tmp_path):
     shutil.copytree(model, old := tmp_path / "version-1")
     tensors = vars(sums) | {"carved": saved["carved"], "ledger": pack_json(ledger)}
     save_tensors(old / "state.safetensors", tensors)
+    (old / "model.json").write_text(loaded.description.model_dump_json(exclude={"files"}))
     return old
 
 

@@ -77,6 +77,7 @@ class ClosedForm(Method):
             raise NothingToLearnError
         self._report(revisions)
         self._updater(memory).apply(revisions, unlocked)
+        features.CACHE.trim()
         return {"state": self._solve(memory)}
 
     @torch.no_grad()

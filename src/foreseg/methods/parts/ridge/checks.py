@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from foreseg.data import Mask, Sample
 from foreseg.losses.upsampling import best_class, upsampled_labels
 from foreseg.methods.parts.ridge.classifier import solve
-from foreseg.methods.parts.ridge.features import encode_all
+from foreseg.methods.parts.ridge.features import encode_each
 from foreseg.methods.parts.ridge.ledger import ImageRecord
 from foreseg.methods.parts.ridge.revisions import Revision
 from foreseg.methods.parts.ridge.state import RidgeState
@@ -92,7 +92,7 @@ class StepChecks:
             votes = solve(state.sums, state.codebook, state.carved, *ridges, torch.float32)
             unlearned = frozenset(k for k in self.added if not state.sums.images[k])
             mine = distributed.shard(fold)
-            for sample, item in zip(mine, encode_all(network, mine, hardware), strict=True):
+            for sample, item in zip(mine, encode_each(network, mine, hardware), strict=True):
                 masks, size = [], sample.read_mask().shape
                 for kernel in self.old_votes, votes:
                     network.votes = nn.Parameter(kernel.to(hardware.device))

@@ -30,6 +30,14 @@ class Encoded(NamedTuple):
 def encode_all(
     network: FrozenViT, samples: Iterable[Sample], hardware: Hardware
 ) -> Iterator[Encoded]:
+    """`encode_each`, and then a trim of the cache, which takes a look at every entry."""
+    yield from encode_each(network, samples, hardware)
+    CACHE.trim()
+
+
+def encode_each(
+    network: FrozenViT, samples: Iterable[Sample], hardware: Hardware
+) -> Iterator[Encoded]:
     """Images go through one at a time, so that their features never depend on their company."""
     backbone = digest(
         checksum(network.backbone.state_dict()), network.patches, hardware.device.type
@@ -51,8 +59,6 @@ def encode_all(
             if (written := written + 1) % _TRIM_EVERY == 0:
                 CACHE.trim()
         yield Encoded(image, features.to(hardware.device).permute(0, 3, 1, 2))
-    if written:
-        CACHE.trim()
 
 
 def evict(network: FrozenViT, images: Collection[str]) -> None:

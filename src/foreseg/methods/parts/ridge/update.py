@@ -11,7 +11,7 @@ from torch import Tensor
 from foreseg.data import BACKGROUND
 from foreseg.losses.upsampling import best_class
 from foreseg.methods.parts.codebook import sum_by
-from foreseg.methods.parts.ridge.features import Encoded, encode_all
+from foreseg.methods.parts.ridge.features import Encoded, encode_each
 from foreseg.methods.parts.ridge.ledger import ImageRecord, cell_counts, pack, unpack
 from foreseg.methods.parts.ridge.revisions import Revision
 from foreseg.methods.parts.ridge.state import RidgeState
@@ -58,12 +58,12 @@ class Updater:
                 self._replace(revision.before, revision.after)
         chunks = [to_encode[n : n + MERGE_EVERY] for n in range(0, len(to_encode), MERGE_EVERY)]
         mine = [revision for chunk in chunks for revision in distributed.shard(chunk)]
-        encoded = encode_all(self.network, [revision.sample for revision in mine], self.hardware)
+        encoded = encode_each(self.network, [revision.sample for revision in mine], self.hardware)
         summed = track(map(self._sum, encoded, mine), "Computing features", len(mine))
         for chunk in chunks:
             results = distributed.interleaved(list(islice(summed, len(distributed.shard(chunk)))))
             self._update_codebook(chunk, results)
-        next(summed, None)  # lets the progress bar and the cache finish
+        next(summed, None)  # lets the progress bar finish
         self._settle(unlocked)
 
     def _sum(self, item: Encoded, revision: Revision) -> _Summed:
