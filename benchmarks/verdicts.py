@@ -168,6 +168,9 @@ def main() -> None:
     outcomes = "good, passed", "good, rejected", "bad, passed", "bad, rejected"
     kinds = [*dict.fromkeys(case.kind for case in adds), "all"]
     rows = [{"masks": kind} | {o: counts[kind, o] for o in outcomes} for kind in kinds]
+    for row in rows:
+        right = row["good, passed"] + row["bad, rejected"]
+        row["right, %"] = 100 * right / sum(row[outcome] for outcome in outcomes)
     write_table(
         options, rows, note=f"{len(adds)} adds. The truth is from {len(val.samples)} images."
     )

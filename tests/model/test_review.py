@@ -189,8 +189,9 @@ def test_a_model_whose_parts_were_emptied_is_not_already_trained(organs, tmp_pat
 
 def test_a_folder_with_no_splits_is_scored_whole(first_model, scenes, tmp_path):
     for kind in "images", "masks":
-        for split in "train", "val":
-            shutil.copytree(scenes / kind / split, tmp_path / "data" / kind, dirs_exist_ok=True)
+        (tmp_path / "data" / kind).mkdir(parents=True)
+        for number, path in enumerate(sorted(scenes.glob(f"{kind}/*/*.png"))):
+            shutil.copy(path, tmp_path / "data" / kind / f"{number}.png")
     shutil.copy(scenes / "classes.txt", tmp_path / "data")
     released = Path(__file__).parents[1] / "released/v1/closed-form"
     assert foreseg.eval(released, tmp_path / "data").images == 22
