@@ -96,7 +96,7 @@ def claiming(width, height):
     return bytes(png)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -108,6 +108,7 @@ def claiming(width, height):
         (encoded(photo(), "PNG")[:5000], "truncated"),
         (encoded(photo(), "TIFF", save_all=True, append_images=[Image.fromarray(GREY)]), "frames"),
         (claiming(20_000, 20_000), "limit of 250 megapixels"),
+        (claiming(25_000, 25_000), "limit of 250 megapixels"),
         (claiming(10**6, 10**6), "limit of 250 megapixels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

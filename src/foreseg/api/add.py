@@ -110,7 +110,8 @@ def add(
     )
     tested = None
     if test is not None:
-        tested = open_for_testing(test, names=names if from_clusters is None else trainer.names)
+        test_names = names if from_clusters is None else trainer.names
+        tested = open_for_testing(test, names=test_names, conversion=trainer.conversion)
     elif max_drop is None and min_iou is None:
         val = replace(val, samples=sample_for_review(val.samples))
     reviews: list[Review] = []
@@ -141,13 +142,15 @@ def _open_labelled(data: Data, names: Sequence[str] | None, parent: Model) -> li
         )
     known = {i: parent.classes[c] for i, c in match_names(names or (), parent.classes).items()}
     try:
-        splits = open_train_and_val(data, names=names, may_be_empty=True)
+        splits = open_train_and_val(
+            data, names=names, conversion=parent.conversion, may_be_empty=True
+        )
     except ForesegError as error:
         if not path or not path.exists():
             raise
         try:
             label_like = find_label_like(path)
-            plain = None if label_like else open_unlabelled(path)
+            plain = None if label_like else open_unlabelled(path, parent.conversion)
         except ForesegError as other:  # it has no images, or damaged ones
             raise (other if known else error) from None
         if plain and known:

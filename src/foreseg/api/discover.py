@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from foreseg.data import as_rgb
-from foreseg.data.disk import read_bytes
+from foreseg.data import Sample, Split
+from foreseg.data.converting import converted_split
 from foreseg.data.findings import Findings, counted
-from foreseg.data.images import open_image
 from foreseg.data.inputs import find_input_images
+from foreseg.data.readers.folder import declared_in
+from foreseg.data.unlabelled import open_image_sample
 from foreseg.discovery.cluster_stats import ImageRegions, cluster_images
 from foreseg.discovery.features import CellFeatures, DecodedImage, cell_features
 from foreseg.discovery.folder import LISTING, MAPS, MAX_CLUSTERS, PAGE, Discovery, step_digest
@@ -79,18 +80,30 @@ def _discover(
     network, findings = model.predictor.frozen.network, Findings()
     _make_folder(out, model, outputs)
 
-    def read(name: str) -> DecodedImage | None:
+    def open_one(name: str) -> Sample | None:
         with findings.collecting():
-            content = read_bytes(root / name)
-            with open_image(content, root / name) as image:
-                return DecodedImage(name, digest(content), as_rgb(image, root / name))
+            return open_image_sample(name, root / name)
+        return None
+
+    readable = tuple(filter(None, track(map_ahead(open_one, names), "Checking", len(names))))
+    split = Split((), readable, "", str(images), declared=declared_in(root))
+    split = converted_split(split, model.conversion)
+
+    def read(sample: Sample) -> DecodedImage | None:
+        assert sample.stored
+        with findings.collecting():
+            pixels = split.conversion.apply(raster := sample.stored.read())
+            name, key = sample.name, sample.image_digest
+            return DecodedImage(name, key, pixels, sample.conversion, raster.valid)
         return None
 
     def with_regions(cells: CellFeatures) -> ImageRegions:
         regions = find_regions(cells.features, cells.background, seed)
         return ImageRegions(cells.name, cells.digest, regions)
 
-    decoded = filter(None, track(map_ahead(read, names), "Extracting features", len(names)))
+    decoded = filter(
+        None, track(map_ahead(read, split.samples), "Extracting features", len(readable))
+    )
     features = cell_features(decoded, network, model.hardware)
     clusters, maps = cluster_images(map_ahead(with_regions, features), most, seed)
     findings.problems.sort()
@@ -112,7 +125,7 @@ def _discover(
         clusters=clusters,
     )
     discovery.write(out, maps, outputs)
-    outputs.write(out / PAGE, gallery_page(out, discovery, maps))
+    outputs.write(out / PAGE, gallery_page(out, discovery, maps, split.conversion))
     log.info(
         f"Found {counted(len(clusters), 'cluster')} in {counted(len(maps), 'image')}. "
         f"Open {out / PAGE} to see them, and how to make a class of some."

@@ -73,7 +73,9 @@ def edit(
             "cannot be taken out of its weights. Only closed-form can. Train again without them."
         )
     sources = [forget] if isinstance(forget, str | os.PathLike | Split) else forget or ()
-    by_digest = {s.image_digest: s for source in sources for s in open_all_images(source)}
+    by_digest = {
+        s.image_digest: s for source in sources for s in open_all_images(source, parent.conversion)
+    }
     samples = tuple(by_digest[key] for key in sorted(by_digest))
     recipe = {
         "method": EDIT,

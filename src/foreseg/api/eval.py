@@ -46,9 +46,11 @@ def eval(
     outputs, names = Outputs(loaded.folder, data, overwrite=overwrite), split_names(classes) or None
     outputs.check(json)
     if split is None:
-        images = without_trained(loaded, open_for_testing(data, names=names))
+        images = without_trained(
+            loaded, open_for_testing(data, names=names, conversion=loaded.conversion)
+        )
     else:
-        images = open_split(data, split, names=names)
+        images = open_split(data, split, names=names, conversion=loaded.conversion)
     scores = without_freed(score(loaded, images, protocol_name(tile, scale), view))
     if json is not None:
         content = dumps(scores.as_json(), indent=2).encode()

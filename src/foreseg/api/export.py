@@ -67,7 +67,9 @@ def _checked_graph(model: Model, confidence: bool) -> bytes:
             f"ONNX needs {error.name}: pip install onnx onnx-ir onnxruntime 'onnxscript>=0.7.1'"
         ) from error
     predictor = Predictor(model.read_network(), Hardware.choose("cpu", "fp32"))
-    built = graph.build(predictor.frozen.network, model.classes, confidence=confidence)
-    gap = parity.check(built, predictor)
+    built = graph.build(
+        predictor.frozen.network, model.classes, model.conversion, confidence=confidence
+    )
+    gap = parity.check(built, predictor, model.conversion)
     log.info(f"ONNX Runtime agrees with PyTorch at two sizes: logits to {gap:.0e} of the largest.")
     return built.SerializeToString()

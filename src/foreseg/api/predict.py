@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal, Unpack, overload
 
+from foreseg.data.input_reader import RangeOption
 from foreseg.data.inputs import Images
 from foreseg.engine.tiling import InferenceScale
 from foreseg.errors import ForesegError
@@ -49,10 +50,13 @@ def predict(
     confidence: bool = False,
     tile: int | str | None = None,
     scale: float = 1.0,
+    value_range: RangeOption = None,
     overwrite: bool = False,
     device: str | None = None,
 ) -> list[Path] | Masks | MasksAndConfidences:
     """Predict the class id of each pixel, and write the masks as `out/<stem>.png`.
+
+    A GeoTIFF's mask is also written as `out/geotiff/<stem>.tif`, at the same place on the map.
 
     Args:
         model: A model folder, a Hub name or a loaded model.
@@ -64,6 +68,7 @@ def predict(
         tile: For a mosaic or panorama, the size of one scene in it: 512, or "480x360" (width by
             height). By default an image is one scene, as in training.
         scale: Upsample the network's input by this factor.
+        value_range: The values of black and white in deep images, if they are not the model's.
         overwrite: Also replace files that foreseg did not write, or that have changed since.
         device: "cpu", "cuda" or "cuda:N". A loaded model keeps its own.
 
@@ -77,6 +82,9 @@ def predict(
     if out is None:
         if overlays:
             raise ForesegError("Overlays are files. Give `out`, the folder to write them to.")
-        return loaded.predict(images, confidence=confidence, tile=tile, scale=scale)
+        return loaded.predict(
+            images, confidence=confidence, tile=tile, scale=scale, value_range=value_range
+        )
     extras = {"overlays": overlays, "confidence": confidence}
-    return write_predictions(loaded, images, Path(out), view, overwrite=overwrite, **extras)
+    reader = loaded.reader.given(value_range, images)
+    return write_predictions(loaded, images, Path(out), view, reader, overwrite=overwrite, **extras)

@@ -82,7 +82,7 @@ def prepare(
     own = later_settings(parent, method, preset, "", {})
     saved = resolve(method.schema, own.model_dump(), fixed)
     resolved = resolve_later(saved, {}, explicit)
-    split = open_unlabelled(images)
+    split = open_unlabelled(images, parent.conversion)
     if parent.settings.stored_images and not resolved.stored_images:
         log.warning(f"{method.name} replays no images, so {out} will not keep the exemplars.")
     trainer = StepTrainer(

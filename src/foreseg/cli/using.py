@@ -26,6 +26,13 @@ def predict(
     ] = False,
     tile: options.TILE = None,
     scale: options.SCALE = 1.0,
+    value_range: Annotated[
+        str | None,
+        Option(
+            metavar="LOW,HIGH",
+            help="The values of black and white in deep images. Default: the model's.",
+        ),
+    ] = None,
     overwrite: options.OVERWRITE = False,
     device: options.DEVICE = None,
 ) -> None:

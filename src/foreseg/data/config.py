@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from foreseg.data.class_lists import parse_colour, read_class_list
+from foreseg.data.conversion import Declared
 from foreseg.data.names import LabelMap
 from foreseg.errors import ForesegError
 
@@ -16,10 +17,8 @@ NameList = Annotated[list[Name], BeforeValidator(lambda v: [v] if isinstance(v, 
 ClassNames = Annotated[dict[int, Name] | list[Name], Field(union_mode="left_to_right")]
 
 
-class DataConfig(BaseModel):
+class DataConfig(Declared, BaseModel):
     """`docs/your-own-data.md` explains each key."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     data: str = "."
     layout: str | None = None

@@ -3,13 +3,15 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from foreseg.data.classes import check_balance
 from foreseg.data.config import DataConfig
+from foreseg.data.conversion import Conversion, Declared
+from foreseg.data.converting import choose_conversion, converted, converted_split
 from foreseg.data.empty_masks import settle_empty_masks
 from foreseg.data.findings import Findings, counted, some
 from foreseg.data.holdout import hold_out
@@ -42,6 +44,8 @@ class DatasetScan:
     splits: dict[str, tuple[Sample, ...]] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
     has_val: bool = False
+    conversion: Conversion = field(default_factory=Conversion)
+    declared: Declared = field(default_factory=Declared)
 
     def pixels(self) -> Counter[int]:
         """Pixel counts by class index, `IGNORE` included."""
@@ -51,36 +55,52 @@ class DatasetScan:
         return total
 
 
-def open_split(data: Data, split: SplitName, *, names: Sequence[str] | None = None) -> Split:
+def open_split(
+    data: Data,
+    split: SplitName,
+    *,
+    names: Sequence[str] | None = None,
+    conversion: Conversion | None = None,
+) -> Split:
     """One split of `data`, once all of it has passed every check.
 
     "all" is train and val together. `names` applies only to data without class names: a single
-    name is the class of a binary mask, and several are the ids from 1 up.
+    name is the class of a binary mask, and several are the ids from 1 up. `conversion` is that of
+    the model which is to read the images. By default it is found from the training images.
     """
-    return data if isinstance(data, Split) else _open(data, [split], names)[0]
+    return _open(data, [split], names, conversion)[0]
 
 
-def open_for_testing(data: Data, *, names: Sequence[str] | None = None) -> Split:
+def open_for_testing(
+    data: Data, *, names: Sequence[str] | None = None, conversion: Conversion | None = None
+) -> Split:
     """The images to score a model on: the val split, or else the test split, or else all."""
-    return data if isinstance(data, Split) else _open(data, ["scored"], names)[0]
+    return _open(data, ["scored"], names, conversion)[0]
 
 
 def open_train_and_val(
-    data: Data, *, names: Sequence[str] | None = None, may_be_empty: bool = False
+    data: Data,
+    *,
+    names: Sequence[str] | None = None,
+    conversion: Conversion | None = None,
+    may_be_empty: bool = False,
 ) -> list[Split]:
     """The train and val splits, scanning `data` once. If `may_be_empty`, it needs no object."""
-    if isinstance(data, Split):
-        return [data, data]
-    return _open(data, ["train", "val"], names, may_be_empty)
+    return _open(data, ["train", "val"], names, conversion, may_be_empty)
 
 
 def _open(
-    data: str | os.PathLike[str] | Pairs,
+    data: Data,
     splits: Sequence[str],
     names: Sequence[str] | None,
+    conversion: Conversion | None,
     may_be_empty: bool = False,
 ) -> list[Split]:
-    scan = scan_dataset(data, names, wanted=splits[0], may_be_empty=may_be_empty)
+    if isinstance(data, Split):
+        return [converted_split(data, conversion) if conversion else data] * len(splits)
+    scan = scan_dataset(
+        data, names, wanted=splits[0], conversion=conversion, may_be_empty=may_be_empty
+    )
     for level, message in scan.findings.messages():
         _log_once(scan.source, level, message)
     scan.findings.raise_problems(scan.source)
@@ -93,7 +113,13 @@ def _open(
         )
     return [
         Split(
-            scan.classes, scan.splits[s], scan.layout, scan.source, s == "val" and not scan.has_val
+            scan.classes,
+            scan.splits[s],
+            scan.layout,
+            scan.source,
+            s == "val" and not scan.has_val,
+            scan.conversion,
+            scan.declared,
         )
         for s in splits
     ]
@@ -110,6 +136,7 @@ def scan_dataset(
     names: Sequence[str] | None,
     *,
     wanted: str = "train",
+    conversion: Conversion | None = None,
     may_be_empty: bool = False,
 ) -> DatasetScan:
     """Read and check `data`, gathering its problems rather than raising them.
@@ -142,12 +169,24 @@ def scan_dataset(
             scan.splits = {split: chosen}
         else:
             scan.splits = _make_splits(scan, listing, config.hold_out)
+        _convert(scan, conversion or Conversion(), config)
         scan.splits[wanted] = scan.splits[split]
         # Ignored pixels with no class beside them are labels that were not read, such as boxes.
         is_empty = may_be_empty and scan.pixels().keys() == {BACKGROUND}
         if not findings.problems and not is_empty:
             check_balance(scan.pixels(), scan.classes, scan.source, findings)
     return scan
+
+
+def _convert(scan: DatasetScan, model: Conversion, config: DataConfig) -> None:
+    """Choose the conversion by the training images, or by the only split, and give it to all."""
+    samples = next(filter(None, scan.splits.values()), ())
+    images = (sample.stored for sample in samples)
+    scan.declared = Declared(bands=config.bands, value_range=config.value_range)
+    scan.conversion = conversion = choose_conversion(images, model, scan.declared, scan.findings)
+    scan.checked = [replace(c, sample=converted(c.sample, conversion)) for c in scan.checked]
+    for split, samples in scan.splits.items():
+        scan.splits[split] = tuple(converted(sample, conversion) for sample in samples)
 
 
 def _split_to_score(listing: Listing, config: DataConfig) -> str:

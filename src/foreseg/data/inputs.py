@@ -7,13 +7,12 @@ from typing import Any, TypeAlias
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from foreseg.data.images import as_rgb, find_images, read_image
+from foreseg.data.images import find_images
 from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.looks import mask_like
 from foreseg.data.readers.mask_folders import pair_files
 from foreseg.data.readers.matching import PLAIN
 from foreseg.data.readers.words import MASK_SUFFIX
-from foreseg.data.sample import RgbImage
 from foreseg.errors import ForesegError
 from foreseg.runtime.console import log
 
@@ -40,10 +39,6 @@ def unpack(images: Any) -> list[Any]:
     if found := [images] if is_one(images) else list(images):
         return found
     raise ForesegError("There is no image to predict on: the list or batch is empty.")
-
-
-def rgb_of(image: Any) -> RgbImage:
-    return read_image(Path(image)) if isinstance(image, str | Path) else as_rgb(image)
 
 
 def find_input_images(path: Path) -> list[Path]:

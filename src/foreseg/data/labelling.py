@@ -4,21 +4,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from foreseg.data.classes import ignored_codes, number_classes
 from foreseg.data.config import CONFIG_FILE, DataConfig
+from foreseg.data.conversion import Conversion
+from foreseg.data.converting import read_converted
 from foreseg.data.edges import is_antialiased
 from foreseg.data.findings import Findings, counted, some
-from foreseg.data.images import read_image
+from foreseg.data.images import stored_image
 from foreseg.data.label_mapping import CodeAssigner, Codes
 from foreseg.data.listing import Entry
 from foreseg.data.mask_stats import MaskStats, StatsCache, measure_mask
 from foreseg.data.masks import ANTIALIASED, RESIZED
 from foreseg.data.names import VOID_NAME, format_code, is_foreground
+from foreseg.data.raster import StoredImage, both_valid, strips
 from foreseg.data.resizing import Size
 from foreseg.data.sample import BACKGROUND, IGNORE, Mask, Sample
 from foreseg.errors import ForesegError
@@ -31,6 +33,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _UNKNOWN_VALUE = IGNORE - 1
+_UNCHANGED = Conversion()
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,16 +126,20 @@ class Labeller:
         pixels: Counter[int] = Counter()
         for value, count in counts.items():
             pixels[table[value]] += count
+        pixels += Counter({IGNORE: stats.no_data})  # which also drops the classes with none
         if RESIZED in notes and max(pixels) > BACKGROUND:
             raise ForesegError(f"{entry.where}: is not the size of its image. Export it again.")
-        read = partial(read_image, entry.image) if isinstance(entry.image, Path) else entry.image
+        stored = stored_image(entry.image, stats.is_deep, stats.band_count)
         sample = Sample(
             name=entry.name,
-            read_image=read,
-            read_mask=partial(_read_mask, entry, size, table),
+            read_image=partial(read_converted, stored, _UNCHANGED),
+            read_mask=partial(
+                _read_mask, entry, size, table, stored if stats.image_has_gaps else None
+            ),
             present=frozenset(pixels) - {BACKGROUND, IGNORE},
             image_digest=stats.image_digest,
             mask_digest=digest(stats.values_digest, list(table.items())),
+            stored=stored,
         )
         is_empty = list(table.values()) == [BACKGROUND]
         return CheckedSample(sample, entry.split, dict(pixels), notes, is_empty)
@@ -178,17 +185,25 @@ def _smoothing_error(entry: Entry) -> ForesegError:
     )
 
 
-def _read_mask(entry: Entry, size: Size, table: dict[int, int]) -> Mask:
-    """`table` maps the stored values, in ascending order, to class indices."""
-    values = entry.read_labels(size).values
+def _read_mask(entry: Entry, size: Size, table: dict[int, int], gaps: StoredImage | None) -> Mask:
+    """`table` maps the stored values, in ascending order, to class indices.
+
+    `gaps` is the image, if some of its pixels hold no data.
+    """
+    raw = entry.read_labels(size)
+    values, valid = raw.values, both_valid(raw.valid, gaps.read().valid if gaps else None)
     stored, indices = np.array(list(table)), np.array(list(table.values()), np.int16)
     if values.dtype == np.uint8 and stored[0] >= 0 and stored[-1] <= 255:
         lookup = np.full(256, _UNKNOWN_VALUE, np.int16)
         lookup[stored] = indices
-        mask = lookup.take(values)
+        mask = lookup[values]  # `take` would copy them at 8 bytes each
     else:
-        positions = np.searchsorted(stored[:-1], values)
-        mask = np.where(stored[positions] == values, indices[positions], np.int16(_UNKNOWN_VALUE))
+        mask = np.empty(size, np.int16)
+        for rows in strips(size):
+            found = np.searchsorted(stored[:-1], values[rows])
+            mask[rows] = np.where(stored[found] == values[rows], indices[found], _UNKNOWN_VALUE)
+    if valid is not None:
+        mask[~valid] = IGNORE
     if mask.min() == _UNKNOWN_VALUE:
         raise ForesegError(f"{entry.where}: has changed since it was checked. Start again.")
     return mask

@@ -1,6 +1,7 @@
 """The largest inputs that are read. Each limit is checked before the costly work starts."""
 
 import threading
+import warnings
 
 from PIL import Image
 
@@ -43,6 +44,8 @@ class _RaisedPillowLimit:
             if not self._threads:
                 self.original = limit = Image.MAX_IMAGE_PIXELS
                 Image.MAX_IMAGE_PIXELS = limit and max(limit, 2 * MAX_PIXELS)  # AVIF gets half
+                ours = f".* limit of {2 * MAX_PIXELS} pixels"  # `check_size` refuses these
+                warnings.filterwarnings("ignore", ours, Image.DecompressionBombWarning)
             self._threads += 1
 
     def __exit__(self, *error: object) -> None:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from foreseg.data.masks import RawMask
 from foreseg.data.names import LabelMap
+from foreseg.data.raster import Raster
 from foreseg.data.resizing import Size
-from foreseg.data.sample import RgbImage
 
-EntryImage = Path | Callable[[], RgbImage]
+EntryImage = Path | Callable[[], Raster]
 
 
 @dataclass(frozen=True, slots=True)

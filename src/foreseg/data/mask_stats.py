@@ -3,25 +3,26 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from foreseg.data.disk import read_bytes, reading
+from foreseg.data.disk import reading
 from foreseg.data.edges import find_smoothing
-from foreseg.data.images import verify_image
+from foreseg.data.images import inspect_image
 from foreseg.data.limits import MAX_CLASSES
 from foreseg.data.listing import Entry
-from foreseg.data.masks import MaskKind
+from foreseg.data.masks import NO_DATA, MaskKind
+from foreseg.data.raster import both_valid
 from foreseg.errors import ForesegError
 from foreseg.runtime.cache import Cache, digest
 
 T = TypeVar("T")
 
 _CACHE = Cache("surveys", max_bytes=512 * 2**20)  # 0.1.0's folder, so that its entries get trimmed
-_VERSION = 3  # raise it when `MaskStats` changes, or how it is computed
+_VERSION = 4  # raise it when `MaskStats` changes, or how it is computed
 
 
 class MaskStats(NamedTuple):
@@ -41,6 +42,11 @@ class MaskStats(NamedTuple):
     ambiguous: bool
     """Whether blends often equal solid values, so that the two cannot be told apart."""
     notes: dict[str, float]
+    is_deep: bool
+    band_count: int
+    no_data: int
+    """The pixels without data in the image or in the mask. `counts` leaves them out."""
+    image_has_gaps: bool
 
 
 @dataclass(frozen=True)
@@ -80,15 +86,13 @@ def open_stats_cache(source: str) -> Iterator[StatsCache]:
 
 
 def measure_mask(entry: Entry, exact_edges: bool) -> MaskStats:
-    if isinstance(entry.image, Path):
-        content = read_bytes(entry.image)
-        size, is_oriented = verify_image(content, entry.image)
-        image_digest = digest(content)
-    else:
-        image = entry.image()
-        size, is_oriented = image.shape[:2], False
-        image_digest = digest(image.shape, image.tobytes())
-    raw = entry.read_labels(size)
+    image, image_digest = inspect_image(entry.image)
+    raw = entry.read_labels(image.size)
+    valid, no_data = both_valid(image.valid, raw.valid), 0
+    if valid is not None:  # they take a value that the mask has anyway
+        no_data = valid.size - int(np.count_nonzero(valid))
+        filler = raw.values.flat[valid.argmax()]
+        raw = replace(raw, values=np.where(valid, raw.values, filler))
     flat = raw.values.ravel()  # run-length encoded, because a mask has far fewer runs than pixels
     starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
     runs, lengths = flat[starts].astype(np.int64), np.diff(starts, append=flat.size)
@@ -99,17 +103,25 @@ def measure_mask(entry: Entry, exact_edges: bool) -> MaskStats:
     smoothing = find_smoothing(raw.values, runs, lengths) if may_be_smooth else None
     solid, ambiguous = smoothing or (values.tolist(), False)
     notes = dict(raw.notes)
-    if is_oriented:
+    counts, gaps = np.bincount(inverse, lengths).astype(np.int64), []
+    if valid is not None:
+        counts[values == filler] -= no_data
+        notes[NO_DATA], gaps = no_data / valid.size, [np.packbits(valid).tobytes()]
+    if image.is_oriented:
         notes["An EXIF tag rotates the image, and the labels apply to the rotated image"] = 0.0
     return MaskStats(
-        *size,
+        *image.size,
         image_digest=image_digest,
-        values_digest=digest(raw.values.shape, runs.tobytes(), starts.tobytes()),
+        values_digest=digest(raw.values.shape, runs.tobytes(), starts.tobytes(), *gaps),
         kind=raw.kind,
         values=values.tolist(),
-        counts=np.bincount(inverse, lengths).astype(np.int64).tolist(),
+        counts=counts.tolist(),
         colours=[raw.palette[value] for value in values] if raw.palette else [],
         solid=solid,
         ambiguous=ambiguous,
         notes=notes,
+        is_deep=image.is_deep,
+        band_count=image.band_count,
+        no_data=no_data,
+        image_has_gaps=image.valid is not None,
     )

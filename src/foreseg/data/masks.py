@@ -1,7 +1,7 @@
 """Decoding mask files and arrays to exactly the values that they store."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, Literal
@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from foreseg.data.conversion import Conversion
 from foreseg.data.disk import read_bytes
 from foreseg.data.edges import has_square
 from foreseg.data.images import as_channels, open_image, upright
 from foreseg.data.names import COLOUR
+from foreseg.data.raster import Valid, both_valid, find_valid
 from foreseg.data.resizing import Size, format_size
+from foreseg.data.tiff import TiffImage, is_tiff, open_tiff
 from foreseg.errors import ForesegError
 
 MaskKind = Literal["ids", "palette", "colours", "binary", "drawn"]
@@ -22,6 +25,7 @@ MaskKind = Literal["ids", "palette", "colours", "binary", "drawn"]
 reader rasterised from shapes, which need no mapping."""
 
 RESIZED = "An empty mask of another size is taken at its image's size"
+NO_DATA = "Pixels without data are ignored"
 ANTIALIASED = "A thin rim of blended edge pixels is ignored"
 
 _LOSSY = {"JPEG", "MPO", "AVIF", "HEIF"}
@@ -35,6 +39,8 @@ class RawMask:
     """The colour code of each palette index."""
     notes: dict[str, float] = field(default_factory=dict)
     """Notes on how the values were obtained, each with the share of pixels affected, or 0."""
+    valid: Valid | None = None
+    """`None` unless the file declares that some pixels hold no data."""
 
 
 def read_mask_file(path: Path, size: Size) -> RawMask:
@@ -44,13 +50,35 @@ def read_mask_file(path: Path, size: Size) -> RawMask:
 def decode_mask(path: Path) -> RawMask:
     if path.suffix.lower() == ".npy":
         return as_raw_mask(_load_array(path), path)
-    with open_image(read_bytes(path), path) as image:
+    if is_tiff(content := read_bytes(path)):
+        with open_tiff(content, path) as tiff:
+            if tiff.stores_labels:
+                return _tiff_mask(tiff, path)
+    with open_image(content, path) as image:
         if any(";16" in str(tile.args) for tile in image.tile) and image.mode.startswith("RGB"):
             raise ForesegError(
                 f"{path}: has 16 bits in each of several channels, which cannot be read "
                 "exactly. Save it with one channel."
             )
         return as_raw_mask(image, path)
+
+
+def _tiff_mask(tiff: TiffImage, path: Path) -> RawMask:
+    if tiff.is_lossy:
+        return _threshold(Conversion().apply(tiff.raster()), path)
+    values, notes = tiff.values(), {}
+    if values.shape[2] > 4:
+        raise ForesegError(f"{path}: has {values.shape[2]} bands. Save the class ids in one.")
+    valid = tiff.masked()
+    if tiff.no_data == 0:  # what rasterising polygons leaves between them
+        notes["A mask declares 0 as no-data, which is read as a label all the same"] = 0.0
+    elif tiff.no_data is not None:
+        valid = both_valid(valid, find_valid(values, tiff.no_data))
+    if valid is not None:
+        values = np.where(valid[..., None], values, values.dtype.type(0))
+    if (palette := tiff.palette) is not None:
+        return RawMask(values[..., 0], "palette", _pack(palette).tolist(), notes, valid)
+    return replace(as_raw_mask(values, path), notes=notes, valid=valid)
 
 
 def _load_array(path: Path) -> NDArray[Any]:
@@ -114,8 +142,11 @@ def as_raw_mask(mask: Any, where: object) -> RawMask:
 
 
 def _pack(colours: NDArray[np.integer]) -> NDArray[np.int64]:
-    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
-    return (red << 16 | green << 8 | blue).astype(np.int64) | COLOUR
+    codes = np.full(colours.shape[:-1], COLOUR >> 24, np.int64)
+    for channel in range(3):  # in place, for a very large mask
+        codes <<= 8
+        codes |= colours[..., channel]
+    return codes
 
 
 def _as_integers(pixels: NDArray[Any], where: object) -> NDArray[np.integer]:

@@ -1,10 +1,14 @@
 """Samples and splits: labelled data in memory, whatever its format on disk."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from foreseg.data.conversion import Conversion, Declared
+from foreseg.data.raster import StoredImage
+from foreseg.runtime.cache import digest
 
 BACKGROUND = 0
 IGNORE = -1
@@ -29,6 +33,19 @@ class Sample:
     """Changes when the image does, and not when it is renamed or moved."""
     mask_digest: str
     """Changes when the labels do."""
+    stored: StoredImage | None = None
+    """What `read_image` converts."""
+    conversion: Conversion | None = None
+    """The one that `read_image` applies, unless the image needs none."""
+
+    @property
+    def pixels_digest(self) -> str:
+        """Changes when the result of `read_image` does. It is the key of what is cached."""
+        return pixels_digest(self.image_digest, self.conversion)
+
+
+def pixels_digest(image_digest: str, conversion: Conversion | None) -> str:
+    return digest(image_digest, conversion.model_dump()) if conversion else image_digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +61,6 @@ class Split:
     """Where the samples came from, for messages."""
     is_hold_out: bool = False
     """Whether it was set aside from data that has no val split of its own."""
+    conversion: Conversion = field(default_factory=Conversion)
+    """How its images become 8-bit RGB."""
+    declared: Declared = field(default_factory=Declared)

@@ -63,7 +63,7 @@ def with_classes(classes: Collection[int], samples: Sequence[Sample]) -> tuple[S
 
 def samples_digest(samples: Sequence[Sample]) -> str:
     """A digest of the samples' images and labels."""
-    return digest(*((sample.image_digest, sample.mask_digest) for sample in samples))
+    return digest(*((sample.pixels_digest, sample.mask_digest) for sample in samples))
 
 
 def overlap(some: Sequence[Sample], others: Sequence[Sample]) -> bool:
@@ -138,4 +138,4 @@ def relabel(split: Split, ids: dict[int, int]) -> tuple[Sample, ...]:
 
 
 def _relabelled(sample: Sample, table: Mask) -> Mask:
-    return table.take(sample.read_mask())  # IGNORE, being -1, takes the last entry
+    return table[sample.read_mask()]  # IGNORE, being -1, takes the last entry

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from foreseg.data.dataset import DatasetScan
 from foreseg.data.findings import counted
@@ -25,6 +26,8 @@ class CheckResult:
     class_images: dict[str, int]
     """The number of images that contain each class."""
     ignored_pixels: int
+    conversion: dict[str, Any]
+    """The bands and the range of values that a model would keep."""
     notes: list[str]
     """Assumptions and warnings."""
     files: dict[str, list[str]]
@@ -44,6 +47,7 @@ def summarise(scan: DatasetScan, sheet: Path) -> CheckResult:
         pixels={name: pixels[index] for index, name in enumerate(scan.classes)},
         class_images={name: images[index] for index, name in enumerate(scan.classes)},
         ignored_pixels=pixels[IGNORE],
+        conversion=scan.conversion.model_dump(mode="json", exclude_defaults=True),
         notes=[text for _, text in scan.findings.messages()],
         files={**scan.findings.file_notes, **scan.findings.passed_over},
         problems=list(dict.fromkeys(scan.findings.problems)),

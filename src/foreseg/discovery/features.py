@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import tee
 from typing import Any, NamedTuple, cast
 
@@ -10,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foreseg.data import BACKGROUND, RgbImage, Sample
-from foreseg.data.resizing import Size, resize_image, scaled
+from foreseg.data.conversion import Conversion
+from foreseg.data.raster import Valid
+from foreseg.data.resizing import Size, resize_image, resize_map, scaled
 from foreseg.data.unlabelled import unlabelled_sample
 from foreseg.engine.tiling import MAX_INPUT
 from foreseg.losses.upsampling import best_class
@@ -23,6 +26,9 @@ class DecodedImage(NamedTuple):
     name: str
     digest: str
     pixels: RgbImage
+    conversion: Conversion | None = None
+    """As in `Sample`."""
+    valid: Valid | None = None
 
 
 class CellFeatures(NamedTuple):
@@ -48,6 +54,8 @@ def cell_features(
         features = F.normalize(torch.cat(pooled, 1))[0].permute(1, 2, 0)
         predicted = (best_class(network.class_scores(logits)) == BACKGROUND).float()
         background = F.adaptive_avg_pool2d(predicted, grid)[0] > 0.5
+        if image.valid is not None:
+            background &= torch.tensor(resize_map(image.valid, grid), device=background.device)
         yield CellFeatures(image.name, image.digest, features.cpu(), background.cpu())
 
 
@@ -73,4 +81,5 @@ def _input_size(network: Network, height: int, width: int) -> Size:
 
 
 def _unlabelled(image: DecodedImage) -> Sample:
-    return unlabelled_sample(image.name, lambda: image.pixels, (1, 1), image.digest)  # mask unused
+    sample = unlabelled_sample(image.name, lambda: image.pixels, (1, 1), image.digest)
+    return replace(sample, conversion=image.conversion)  # its mask is not used

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 from foreseg.data import RgbImage, read_image
+from foreseg.data.conversion import Conversion
 from foreseg.data.resizing import resize_image, within
 from foreseg.discovery.folder import ClusterMap, Discovery, as_mask
 from foreseg.drawing.pages import render_page
@@ -21,7 +22,9 @@ THUMBNAIL = 144
 _OUTLINE = (255, 214, 10)
 
 
-def gallery_page(folder: Path, discovery: Discovery, maps: Sequence[ClusterMap]) -> bytes:
+def gallery_page(
+    folder: Path, discovery: Discovery, maps: Sequence[ClusterMap], conversion: Conversion
+) -> bytes:
     shown = defaultdict(list)
     for cluster in discovery.clusters:
         for name in cluster.examples:
@@ -29,7 +32,7 @@ def gallery_page(folder: Path, discovery: Discovery, maps: Sequence[ClusterMap])
 
     def thumbnails_of(image: ClusterMap) -> dict[tuple[int, str], RgbImage]:
         with suppress(ForesegError):  # an image deleted during the run loses only its thumbnails
-            pixels = read_image(Path(discovery.images) / image.name)
+            pixels = read_image(Path(discovery.images) / image.name, conversion)
             pixels = resize_image(pixels, within(pixels.shape, 4 * THUMBNAIL))
             return {(c, image.name): thumbnail(pixels, image.cells == c) for c in shown[image.name]}
         return {}

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from foreseg.data import BACKGROUND, Sample, Split, class_key, read_image
-from foreseg.data.disk import read_bytes
+from foreseg.data import BACKGROUND, IGNORE, Mask, Sample, Split, class_key
+from foreseg.data.converting import converted_split
 from foreseg.data.findings import counted, some
-from foreseg.data.images import verify_image
 from foreseg.data.names import distinct, is_foreground
+from foreseg.data.readers.folder import declared_in
+from foreseg.data.unlabelled import open_image_sample
 from foreseg.discovery.folder import (
     LISTING,
     MAX_CLUSTERS,
@@ -50,7 +51,8 @@ def open_clusters(folder: Path, naming: ClusterNames, model: Model) -> Split:
     samples = list(track(opened, "Checking", len(maps)))
     if stale := [image.name for image, sample in zip(maps, samples, strict=True) if not sample]:
         _raise_stale(stale, root, folder)
-    return Split(classes, tuple(filter(None, samples)), "clusters", str(folder))
+    split = Split(classes, tuple(filter(None, samples)), "clusters", str(folder))
+    return converted_split(replace(split, declared=declared_in(root)), model.conversion)
 
 
 def _class_of_each(naming: ClusterNames) -> dict[int, str]:
@@ -115,16 +117,22 @@ def _check_model(discovery: Discovery, folder: Path, model: Model) -> None:
 
 def _sample(path: Path, image: ClusterMap, table: np.ndarray) -> Sample | None:
     """`None` if the file is missing, or has changed since the clusters were found."""
-    if not path.is_file() or digest(content := read_bytes(path)) != image.digest:
+    try:
+        sample = open_image_sample(image.name, path)
+    except ForesegError:
         return None
-    size, _ = verify_image(content, path)
+    if sample.image_digest != image.digest:
+        return None
     cells = table[image.cells]
-    return Sample(
-        name=image.name,
-        read_image=partial(read_image, path),
-        read_mask=partial(as_mask, cells, size),
+
+    def read_mask() -> Mask:
+        blank = sample.read_mask()
+        return np.where(blank == IGNORE, blank, as_mask(cells, blank.shape))
+
+    return replace(
+        sample,
+        read_mask=read_mask,
         present=frozenset(np.unique(cells).tolist()) - {BACKGROUND},
-        image_digest=image.digest,
         mask_digest=digest(cells.shape, cells.tobytes()),
     )
 

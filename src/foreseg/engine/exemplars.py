@@ -61,8 +61,10 @@ def as_samples(tensors: Mapping[str, Tensor]) -> tuple[Sample, ...]:
     for number in range(len(tensors) // 3):
         image, mask = tensors[f"{number}.image"], tensors[f"{number}.mask"]
         present = frozenset(tensors[f"{number}.classes"].tolist())
-        digests = (digest(tuple(part.shape), part.numpy().tobytes()) for part in (image, mask))
-        samples.append(Sample(f"memory {number}", image.numpy, mask.numpy, present, *digests))
+        keys = [digest(tuple(part.shape), part.numpy().tobytes()) for part in (image, mask)]
+        samples.append(
+            Sample(f"memory {number}", image.numpy, mask.numpy, present, keys[0], keys[1])
+        )
     return tuple(samples)
 
 

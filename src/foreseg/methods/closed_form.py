@@ -88,7 +88,8 @@ class ClosedForm(Method):
         self._check_forgettable(memory, images)
         self._updater(memory).apply(revisions)
         forgotten = {key for image in images if image.known for key in image.record.digests}
-        features.evict(self.network, forgotten)
+        converted = {sample.pixels_digest for image in images for sample in image.samples}
+        features.evict(self.network, forgotten | converted)
         if list(table) != list(range(len(table))):
             memory.regroup(table)
         return self._solve(memory), forgotten

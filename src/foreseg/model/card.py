@@ -40,6 +40,7 @@ def summary(description: ModelDescription) -> str:
     return (
         f"{rejection}A segmentation model of {count} classes: {network}, "
         f"with the method {description.method} and the preset {description.preset}."
+        + (f" It converts images: {description.conversion}." if str(description.conversion) else "")
     )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
+from foreseg.data.conversion import Conversion
 from foreseg.data.names import class_key
 from foreseg.errors import ForesegError, validation_faults
 from foreseg.model.hub import DESCRIPTION
@@ -69,6 +70,8 @@ class ModelDescription(BaseModel):
     preset: str
     settings: dict[str, Any]
     lineage: list[StepRecord] = Field(min_length=1)
+    conversion: Conversion = Conversion()
+    """How deep images, and those with other bands, become the RGB that the network reads."""
     stored_images: NonNegativeInt = 0
     """How many exemplar images the folder holds. `write_model` counts them."""
     former_names: dict[int, str] = {}
@@ -101,6 +104,8 @@ class ModelDescription(BaseModel):
                     f"{folder} has format version {version}, and this foreseg reads up to "
                     f"{FORMAT_VERSION}. Upgrade foreseg."
                 )
+            if version == 1:
+                values["conversion"] = Conversion(version_1=True)
             return cls.model_validate(values)
         except ValidationError as error:
             raise ForesegError(f"{path} is damaged: {validation_faults(error)}") from error

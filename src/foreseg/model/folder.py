@@ -16,9 +16,12 @@ from torch import Tensor
 
 from foreseg import __version__
 from foreseg.configuration import resolve
-from foreseg.data import Mask
+from foreseg.data import Mask, RgbImage
+from foreseg.data.conversion import Conversion
 from foreseg.data.findings import some
-from foreseg.data.inputs import Images, is_batch, is_one, rgb_of, unpack
+from foreseg.data.input_reader import InputReader, RangeOption, blanked
+from foreseg.data.inputs import Images, is_batch, is_one, unpack
+from foreseg.data.raster import Valid
 from foreseg.engine.inference import Prediction, Predictor
 from foreseg.engine.tiling import InferenceScale
 from foreseg.errors import ForesegError, first_line
@@ -49,6 +52,7 @@ MasksAndConfidences = tuple[Mask, Confidence] | tuple[list[Mask], list[Confidenc
 class ScaleOptions(TypedDict, total=False):
     tile: int | str | None
     scale: float
+    value_range: RangeOption
 
 
 class Model:
@@ -93,6 +97,11 @@ class Model:
         """The class names in id order. Id 0 is the background, and a freed id "(removed 5)"."""
         return list(self.description.classes)
 
+    @property
+    def conversion(self) -> Conversion:
+        """The bands and the range of values by which images become 8-bit RGB."""
+        return self.description.conversion
+
     @overload
     def predict(
         self, images: LoadedImage, *, confidence: Literal[False] = ..., **kw: Unpack[ScaleOptions]
@@ -120,6 +129,7 @@ class Model:
         confidence: bool = False,
         tile: int | str | None = None,
         scale: float = 1.0,
+        value_range: RangeOption = None,
     ) -> Masks | MasksAndConfidences:
         """Predict the class id of each pixel, at the image's own size.
 
@@ -130,30 +140,42 @@ class Model:
             tile: For a mosaic or panorama, the size of one scene in it: 512, or "480x360" (width
                 by height). By default an image is one scene, as in training.
             scale: Upsample the network's input by this factor.
+            value_range: The values of black and white in deep images, if they are not the model's.
 
         Returns:
             A (height, width) mask for one image, a (count, height, width) array for a batch, and
                 a list of masks for a list or a folder. With `confidence`, a pair: the masks, and
                 the probabilities in the same form.
         """
-        view = InferenceScale.of(tile, scale)
+        view, reader = InferenceScale.of(tile, scale), self.reader.given(value_range, images)
+        items = [images] if is_one(images) else unpack(images)
+        valid: dict[int, Valid | None] = {}
 
-        def arrays(_: object, found: Prediction) -> list[np.ndarray]:
-            if found.confidence is None:
-                return [found.mask]
-            return [found.mask, found.confidence / np.float32(255)]
+        def read(index: int) -> RgbImage:
+            rgb, valid[index] = reader.read(items[index])
+            return rgb
+
+        def arrays(index: int, found: Prediction) -> list[np.ndarray]:
+            maps: list[np.ndarray] = [found.mask]
+            if found.confidence is not None:
+                maps.append(found.confidence / np.float32(255))
+            return [blanked(values, valid[index]) for values in maps]
 
         results: list[Any]
         if is_one(images):
-            results = arrays(images, self.predictor.one(rgb_of(images), view, confidence))
+            results = arrays(0, self.predictor.one(read(0), view, confidence))
         else:
-            each = self.predictor.each(unpack(images), rgb_of, arrays, view, confidence)
+            each = self.predictor.each(range(len(items)), read, arrays, view, confidence)
             results = list(map(np.stack if is_batch(images) else list, zip(*each, strict=True)))
         return (results[0], results[1]) if confidence else results[0]
 
     @cached_property
     def predictor(self) -> Predictor:
         return Predictor(self.read_network(), self.hardware)
+
+    @cached_property
+    def reader(self) -> InputReader:
+        return InputReader(self.conversion, self.predictor.pixel_budget.taken)
 
     def read(self, part: str) -> dict[str, Tensor]:
         """The tensors of one part: "weights", the method's "state", or "memory" (exemplars).

@@ -4,19 +4,19 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-from foreseg.data import RgbImage, as_rgb, class_key, find_images
-from foreseg.data.disk import read_bytes
-from foreseg.data.images import open_image
-from foreseg.data.inputs import ImageInput, Images, find_input_images, rgb_of, unpack
+from foreseg.data import RgbImage, class_key, find_images
+from foreseg.data.input_reader import InputReader, blanked
+from foreseg.data.inputs import ImageInput, Images, find_input_images, unpack
 from foreseg.data.mask_files import encode, encode_mask
+from foreseg.data.raster import Valid
 from foreseg.data.resizing import resize_image, resize_map, within
+from foreseg.data.tiff import Place
 from foreseg.drawing.legends import with_legend
 from foreseg.drawing.overlays import overlay
 from foreseg.engine.inference import AS_TRAINED, Prediction, Predictor, shard_groups
@@ -27,6 +27,7 @@ from foreseg.runtime import distributed
 from foreseg.runtime.console import log, track
 from foreseg.runtime.outputs import Outputs
 
+GEOTIFF = "geotiff"
 LONGEST_OVERLAY = 60_000
 """A JPEG's sides end at 65,500 pixels, and the legend needs some."""
 
@@ -36,6 +37,7 @@ def write_predictions(
     images: Images,
     out: Path,
     view: InferenceScale,
+    reader: InputReader,
     *,
     overlays: bool,
     confidence: bool,
@@ -49,10 +51,12 @@ def write_predictions(
     predictor, local = model.predictor, shard_groups(jobs)
     failed: list[str] = []
     much_shrunk: list[str] = []
+    valid: dict[Path, Valid | None] = {}
 
     def read(job: _Job) -> RgbImage | None:
         try:
-            rgb, plan = _read(job, predictor, view)
+            rgb, valid[job.mask] = reader.read(job.image, job.name)
+            plan = _plan(job, rgb, predictor, view)
         except ForesegError as error:
             failed.append(str(error))
             return None
@@ -60,10 +64,14 @@ def write_predictions(
             much_shrunk.append(job.name)
         return rgb
 
-    save = partial(_save, classes=model.classes, outputs=outputs)
+    def save(job: _Job, prediction: Prediction) -> None:
+        _save(job, prediction, valid.pop(job.mask), model.classes, reader, outputs)
+
     saved = predictor.each(local, read, save, view, confidence)
     written = sum(1 for _ in track(saved, "Predicting", len(local)))
     log.info(f"Wrote {sum(distributed.gather(written))} masks to {out}.")
+    if any(job.geotiff for job in jobs):
+        log.info(f"The masks of GeoTIFFs are also in {out / GEOTIFF}, with their place on the map.")
     if shrunk := _from_all_ranks(much_shrunk):
         log.warning(
             f"Each image was seen as one scene, which shrinks {shrunk[0]} a lot. If it is a mosaic "
@@ -87,34 +95,40 @@ class _Job(NamedTuple):
     mask: Path
     overlay: Path | None
     confidence: Path | None
+    place: Place | None
+    geotiff: Path | None
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.mask, self.overlay, self.confidence) if path]
+        return [path for path in (self.mask, self.overlay, self.confidence, self.geotiff) if path]
 
 
-def _read(job: _Job, predictor: Predictor, view: InferenceScale) -> tuple[RgbImage, InferencePlan]:
-    if isinstance(job.image, Path):
-        content = read_bytes(job.image)
-        with open_image(content, job.name) as file, predictor.pixel_budget.taken(file.size):
-            rgb = as_rgb(file, job.name)
-    else:
-        rgb = as_rgb(job.image, job.name)
+def _plan(job: _Job, rgb: RgbImage, predictor: Predictor, view: InferenceScale) -> InferencePlan:
     try:
-        return rgb, predictor.plan(rgb.shape[:2], view)
+        return predictor.plan(rgb.shape[:2], view)
     except ForesegError as error:
         raise ForesegError(f"{job.name}: {error}") from error
 
 
-def _save(job: _Job, prediction: Prediction, classes: list[str], outputs: Outputs) -> None:
-    outputs.write(job.mask, encode_mask(prediction.mask, len(classes)))
+def _save(
+    job: _Job,
+    prediction: Prediction,
+    valid: Valid | None,
+    classes: list[str],
+    reader: InputReader,
+    outputs: Outputs,
+) -> None:
+    mask = blanked(prediction.mask, valid)
+    outputs.write(job.mask, encode_mask(mask, len(classes)))
+    if job.place and job.geotiff:
+        outputs.write(job.geotiff, job.place.encode(mask, len(classes), valid))
     if job.confidence and prediction.confidence is not None:
-        levels = Image.fromarray(prediction.confidence)
+        levels = Image.fromarray(blanked(prediction.confidence, valid))
         outputs.write(job.confidence, encode(levels, "PNG", compress_level=1))
     if job.overlay:
-        size = within(prediction.mask.shape, LONGEST_OVERLAY)
-        mask = resize_map(prediction.mask, size)
-        tinted = overlay(resize_image(rgb_of(job.image), size), mask)
+        size = within(mask.shape, LONGEST_OVERLAY)
+        mask = resize_map(mask, size)
+        tinted = overlay(resize_image(reader.read(job.image, job.name)[0], size), mask)
         outputs.write(job.overlay, encode(with_legend(tinted, mask, classes), "JPEG", quality=90))
 
 
@@ -130,7 +144,9 @@ def _jobs(images: Images, out: Path, overlays: bool, confidence: bool) -> list[_
         png = relative.with_suffix(".png")
         tinted = out / "overlays" / relative.with_suffix(".jpg") if overlays else None
         levels = out / "confidence" / png if confidence else None
-        return _Job(name, image, out / png, tinted, levels)
+        place = Place.of(image) if isinstance(image, Path) else None
+        geotiff = out / GEOTIFF / relative.with_suffix(".tif") if place else None
+        return _Job(name, image, out / png, tinted, levels, place, geotiff)
 
     if isinstance(images, str | Path):
         files = distributed.on_rank_zero(lambda: _files(Path(images), out))

@@ -29,7 +29,7 @@ WHOLE = "whole images"
 
 def with_scores(model: Model, data: Data) -> ModelDescription:
     """The model's description, with its scores on the images of `data` that are for testing."""
-    split = without_trained(model, open_for_testing(data))
+    split = without_trained(model, open_for_testing(data, conversion=model.conversion))
     scores = without_freed(score(model, split, WHOLE))
     return model.description.scored(ScoreRecord.of(scores, public_name(split.source)))
 

@@ -97,6 +97,10 @@ class StepTrainer:
         self.data = data = StepData(self.split, self.labelled, known)
         self.names, self.classes, self.samples = data.names, data.classes, data.samples
         self.former_names = self.parent.description.former_names if self.parent else {}
+        self.conversion = self.split.conversion
+        """The one that the new model keeps."""
+        if self.parent:
+            self.conversion = self.parent.conversion.after(self.conversion)
         self.class_table: list[int] = []
         self.carved: dict[int, int] = {}
         for new, old in self.carved_from.items():
@@ -300,6 +304,7 @@ class StepTrainer:
             preset=self.preset,
             settings=(self.saved_settings or self.settings).model_dump(mode="json"),
             lineage=[*self.lineage, record],
+            conversion=self.conversion,
             former_names=self.former_names,
         )
 

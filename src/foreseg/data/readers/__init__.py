@@ -128,7 +128,7 @@ def _differ(listing: Listing, other: Listing) -> bool:
     labelled = [entry for entry in other.entries if entry.inputs]
     for entry in spaced(labelled, 8):
         if isinstance(entry.image, Path):
-            size, _ = verify_image(read_bytes(entry.image), entry.image)
+            size = verify_image(read_bytes(entry.image), entry.image).size
             theirs = entry.read_labels(size).values
             if theirs.max() <= 0:  # nothing, or only boxes
                 continue

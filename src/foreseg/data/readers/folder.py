@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from foreseg.data.class_lists import find_class_lists, read_class_list
 from foreseg.data.config import CONFIG_FILE, DataConfig
+from foreseg.data.conversion import Declared
 from foreseg.data.disk import existing, walk
 from foreseg.data.documents import read_yaml, validated
 from foreseg.data.findings import Findings, Readings, question
@@ -279,6 +280,12 @@ def open_folder(path: Path, findings: Findings, given_names: Sequence[str] = ())
     folder = Folder(root, files, config, label_map, findings, given_names, annotation_file)
     folder.use(yaml, root / (config.class_list or "."))
     return folder
+
+
+def declared_in(images: Path) -> Declared:
+    """What the config in a folder of plain images, or beside one image, says about them."""
+    file = (images if images.is_dir() else images.parent) / CONFIG_FILE
+    return _read_config(file) if file.is_file() else Declared()
 
 
 def _find_config(root: Path, files: list[Path]) -> Path:

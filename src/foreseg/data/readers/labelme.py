@@ -13,14 +13,14 @@ from pydantic import BaseModel, Field
 from foreseg.data.config import Name
 from foreseg.data.disk import contains_any
 from foreseg.data.documents import read_json, validated
-from foreseg.data.images import as_rgb, open_image
+from foreseg.data.images import decode_image
 from foreseg.data.listing import Listing
 from foreseg.data.masks import check_same_size
+from foreseg.data.raster import Raster
 from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.pairing import match_by_name, without_labels
 from foreseg.data.readers.shapes import Rasteriser, Region, Shape, checked_points
 from foreseg.data.resizing import Size
-from foreseg.data.sample import RgbImage
 from foreseg.errors import ForesegError
 
 _LINE_WIDTH = 10
@@ -100,17 +100,16 @@ def _find_image(
     return image
 
 
-def _read_embedded(file: Path) -> RgbImage:
+def _read_embedded(file: Path) -> Raster:
     return _decode(_open(file).image_data, f"{file}, imageData")
 
 
-def _decode(text: str | None, where: str) -> RgbImage:
+def _decode(text: str | None, where: str) -> Raster:
     try:
         content = base64.b64decode(text or "")
     except ValueError as error:
         raise ForesegError(f"{where}: is truncated or damaged. Save it again.") from error
-    with open_image(content, where) as image:
-        return as_rgb(image, where)
+    return decode_image(content, where)
 
 
 def _read_shapes(file: Path, size: Size) -> list[Shape]:
@@ -137,7 +136,7 @@ def _region(shape: _Shape, size: Size, file: Path) -> Region:
         case "line" | "linestrip", _:
             pen.line(shape.points, fill=1, width=_LINE_WIDTH)
         case "mask", _:
-            patch = _decode(shape.mask, f"{file}, the mask of {shape.label!r}").any(axis=2)
+            patch = _decode(shape.mask, f"{file}, the mask of {shape.label!r}").pixels.any(axis=2)
             left, top = points.min(axis=0).astype(int).tolist()
             canvas.paste(Image.fromarray(patch), (left, top))
         case _, count if count >= 3:

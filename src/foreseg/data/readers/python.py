@@ -9,12 +9,12 @@ import numpy as np
 
 from foreseg.data.config import DataConfig, label_map_of
 from foreseg.data.documents import validated
-from foreseg.data.images import as_rgb
+from foreseg.data.images import as_raster
 from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import RawMask, as_raw_mask, match_size
+from foreseg.data.raster import Raster
 from foreseg.data.readers.words import split_in
 from foreseg.data.resizing import Size
-from foreseg.data.sample import RgbImage
 from foreseg.errors import ForesegError
 
 
@@ -40,16 +40,21 @@ def list_pairs(pairs: Pairs) -> Listing:
             raise ForesegError(f"Item {index} is a {type(item).__name__}, not (image, mask).")
         return item
 
-    def read_image(index: int) -> RgbImage:
+    def read_image(index: int) -> Raster:
         with lock:
-            return as_rgb(pair(index)[0], f"The image of item {index}")
+            return as_raster(pair(index)[0], f"The image of item {index}")
 
     def read_labels(index: int, where: str, size: Size) -> RawMask:
         with lock:
             return match_size(as_raw_mask(pair(index)[1], where), size, where)
 
-    first = read_image(0)
-    if not all(np.array_equal(first, read_image(0)) for _ in range(10)):
+    first = read_image(0).pixels
+    if first.dtype.kind == "f" and first.shape[2] == 3 and -3 < first.min() < 0 and first.max() < 3:
+        raise ForesegError(
+            f"The image of item 0: its values run from {first.min():g} to {first.max():g}. Give "
+            "it without normalisation: foreseg normalises images itself."
+        )
+    if not all(np.array_equal(first, read_image(0).pixels, equal_nan=True) for _ in range(10)):
         raise ForesegError(
             "The data set gives another image each time item 0 is read. Turn its random "
             "transforms off: foreseg augments images and masks itself."

@@ -1,4 +1,4 @@
-"""The whole graph: RGB bytes in, and class ids at the same size out."""
+"""The whole graph: an image in, and class ids at the same size out."""
 
 import json
 import logging
@@ -9,11 +9,13 @@ from importlib.metadata import version
 
 import onnx
 import torch
+from onnx.helper import np_dtype_to_tensor_dtype
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from foreseg.data.conversion import Conversion
 from foreseg.errors import ForesegError, first_line
-from foreseg.model.to_onnx.preprocessing import resize_nodes
+from foreseg.model.to_onnx.preprocessing import input_type, resize_nodes
 from foreseg.networks.base import Network, resize_bilinear
 
 OPSET = 18
@@ -38,7 +40,9 @@ class _Segmenter(nn.Module):
         return outputs
 
 
-def build(network: Network, classes: Sequence[str], *, confidence: bool) -> onnx.ModelProto:
+def build(
+    network: Network, classes: Sequence[str], conversion: Conversion, *, confidence: bool
+) -> onnx.ModelProto:
     """The graph of a frozen float32 `network` that is on the CPU."""
     if sum(tensor.nbytes for tensor in network.state_dict().values()) > MAX_BYTES:
         raise ForesegError("This network's weights exceed the 2 GB that one ONNX file can hold.")
@@ -58,7 +62,7 @@ def build(network: Network, classes: Sequence[str], *, confidence: bool) -> onnx
             opset_version=OPSET,
             verbose=False,
         )
-        preprocessing = resize_nodes(network.input_size, IMAGE, RESIZED)
+        preprocessing = resize_nodes(network.input_size, IMAGE, RESIZED, conversion)
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, which hold local paths
     model = program.model_proto
@@ -72,12 +76,19 @@ def build(network: Network, classes: Sequence[str], *, confidence: bool) -> onnx
         sides = value.type.tensor_type.shape.dim
         for side, name in zip(sides, ("batch", "height", "width"), strict=False):
             side.dim_param = name
+    dtype, band_count = input_type(conversion)  # the traced part reads only the image's size
+    image = graph.input[0].type.tensor_type
+    image.elem_type, image.shape.dim[3].dim_value = np_dtype_to_tensor_dtype(dtype), band_count
     model.producer_name, model.producer_version = "foreseg", version("foreseg")
     model.doc_string = (
-        "Takes upright RGB bytes, (batch, height, width, 3), and gives each pixel's class id. "
+        f"Takes upright {dtype} images, (batch, height, width, {band_count}), and gives each "
+        "pixel's class id. "
         'The metadata "classes" is a JSON list of the names in id order.'
     )
-    onnx.helper.set_model_props(model, {"classes": json.dumps(list(classes))})
+    properties = {"classes": json.dumps(list(classes))}
+    if conversion.bands or conversion.value_range:
+        properties["conversion"] = conversion.model_dump_json(exclude_defaults=True)
+    onnx.helper.set_model_props(model, properties)
     return model
 
 

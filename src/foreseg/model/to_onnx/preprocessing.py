@@ -1,4 +1,4 @@
-"""The graph's preprocessing: resizing any image to the network's input, as `predict` does.
+"""The graph's preprocessing: converting and resizing an image, as `predict` does.
 
 PyTorch's exporter cannot round a size, and computes sizes in float32, where a half may round the
 other way. So a network's `input_size` is traced on its own, and written out in float64.
@@ -12,6 +12,7 @@ import torch
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
+from foreseg.data.conversion import Conversion
 from foreseg.data.resizing import Size
 
 _OPERATORS = {
@@ -44,12 +45,44 @@ class OnnxNodes(list[NodeProto]):
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
 
-def resize_nodes(input_size: Callable[[int, int], Size], images: str, resized: str) -> OnnxNodes:
-    """From the uint8 `images`, (batch, height, width, 3), to `resized`: floats, channels first."""
+def input_type(conversion: Conversion) -> tuple[np.dtype[Any], int]:
+    """The type and the number of bands that the graph takes: those of the training images."""
+    found, bands = conversion.value_range, conversion.bands
+    dtype = np.dtype(found.dtype or "float32") if found else np.dtype(np.uint8)
+    return dtype, bands.count if bands and bands.is_deep == bool(found) else 3
+
+
+def _convert(nodes: OnnxNodes, conversion: Conversion, images: str) -> str:
+    """Append the nodes of `Conversion.apply`. The result is floats, with channels last."""
+    found, bands = conversion.value_range, conversion.bands
+    if found:
+        images = nodes.add("Cast", images, to=TensorProto.DOUBLE)
+    if bands and bands.is_deep == bool(found):
+        indices = nodes.constant(np.resize(bands.read, 3) - 1, np.int64)
+        images = nodes.add("Gather", images, indices, axis=3)
+    if not found:
+        return nodes.add("Cast", images, to=TensorProto.FLOAT)
+    (low, high), (black, white) = found.ends, (nodes.constant(v, np.float32) for v in (0, 255))
+    pixels = nodes.add("Sub", images, nodes.constant(low, np.float64))
+    pixels = nodes.add("Mul", pixels, nodes.constant(255 / (high - low), np.float64))
+    pixels = nodes.add("Cast", pixels, to=TensorProto.FLOAT)
+    if found.white_is_zero:
+        pixels = nodes.add("Sub", white, pixels)
+    pixels = nodes.add("Where", nodes.add("IsNaN", pixels), black, pixels)
+    return nodes.add("Round", nodes.add("Clip", pixels, black, white))
+
+
+def resize_nodes(
+    input_size: Callable[[int, int], Size],
+    images: str,
+    resized: str,
+    conversion: Conversion | None = None,
+) -> OnnxNodes:
+    """From `images`, (batch, height, width, bands), to `resized`: RGB floats, channels first."""
     nodes = OnnxNodes()
     height, width = _size(nodes, input_size, images)
-    pixels = nodes.add("Transpose", images, perm=[0, 3, 1, 2])
-    pixels = nodes.add("Cast", pixels, to=TensorProto.FLOAT)
+    pixels = _convert(nodes, conversion or Conversion(), images)
+    pixels = nodes.add("Transpose", pixels, perm=[0, 3, 1, 2])
     before = nodes.add("Shape", pixels, end=3), nodes.add("Shape", pixels, end=2)
     # Like Pillow: horizontally and then vertically, rounding to whole grey levels after each.
     for sides in (before[0], width), (before[1], height, width):

@@ -101,7 +101,7 @@ class ModelAnalysis:
             if model.classes != self.classes:
                 raise ForesegError(f"{model.folder} has other classes than its entry in the study.")
             for row, sample in zip(self.predictions, shown, strict=True):
-                row.add_classes(run.label, model.predict(sample.read_image()))
+                row.add_classes(run.label, model.predictor.one(sample.read_image()).mask)
             self._measure(run.label, model.predictor.frozen, model.hardware, run.is_joint)
             if deeplab is None and issubclass(model.description.network_type, DeepLabBase):
                 deeplab = model.settings, model.hardware, model.source

@@ -51,7 +51,7 @@ def read_model(model: Model, data: Data | None) -> ReportSource:
         layout, test_samples = "", None
         left_out = ["Scores, predictions and all else that needs labelled images: give --data."]
     else:
-        split = open_split(data, "val")
+        split = open_split(data, "val", conversion=model.conversion)
         scores, samples = score(model, split, WHOLE), relabel(split, class_ids(split, classes))
         layout, test_samples, left_out = split.layout, lambda _: samples, []
     protocol = ProtocolRecord(

@@ -44,7 +44,7 @@ def encode_each(
     )
 
     def read(sample: Sample) -> tuple[str, Tensor, Tensor | None]:
-        key, pixels = digest(backbone, sample.image_digest), sample.read_image()
+        key, pixels = digest(backbone, sample.pixels_digest), sample.read_image()
         size = network.input_size(*pixels.shape[:2])
         image = torch.tensor(resize_image(pixels, size)).permute(2, 0, 1)[None]
         stored = CACHE.get(key)

@@ -68,7 +68,7 @@ class VisualSegments:
 
     def _cached_png(self, sample: Sample) -> bytes:
         settings = self.size, self.max_segments, float(self.threshold)
-        key = digest(_ALGORITHM_VERSION, sample.image_digest, *settings)
+        key = digest(_ALGORITHM_VERSION, sample.pixels_digest, *settings)
         content = _CACHE.get(key)
         if content is None:
             file = io.BytesIO()
