@@ -77,6 +77,13 @@ def test_every_other_command_reads_by_the_models_conversion(deep, tmp_path):
     assert foreseg.report(model.folder, out=tmp_path / "report.html", data=data).is_file()
 
 
+def test_an_image_is_forgotten_only_as_it_was_learned(deep, tmp_path):
+    file = shutil.copy(deep[0] / "images/train/train0000.tif", tmp_path)
+    (tmp_path / "foreseg.yaml").write_text("value_range: [0, 3000]")
+    with pytest.raises(ForesegError, match="another `value_range`"):
+        foreseg.edit(deep[1], tmp_path / "less", forget=file)
+
+
 def test_files_arrays_tiles_and_the_export_agree(deep, photo, first_model, tmp_path):
     model, plain = deep[1], foreseg.load(first_model("closed-form"))
     for rgb in photo, photo // 3:  # a dim image stays dim

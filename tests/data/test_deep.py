@@ -18,11 +18,12 @@ GREY_AS_RGB = np.dstack([GREY] * 3)
 WHITE_CAT = "background\ncat\n"
 
 
-def tiff(pixels, *further, no_data=None, tags=(), **options):
+def tiff(pixels, *further, no_data=None, tags=(), byteorder=None, **options):
     """`further` are the pixels and the options of later pages."""
     file = io.BytesIO()
     tags = [*tags, *([] if no_data is None else [(42113, "s", 0, str(no_data), True)])]
-    with tifffile.TiffWriter(file) as writer:
+    kind = {name: options.pop(name) for name in {"imagej", "ome", "bigtiff"} & options.keys()}
+    with tifffile.TiffWriter(file, byteorder=byteorder, **kind) as writer:
         writer.write(pixels, extratags=tags, **options)
         for page, own in further:
             writer.write(page, **own)
@@ -57,7 +58,7 @@ FIVE = np.dstack([photo(1)[..., :1], photo()[..., ::-1], photo(2)[..., :1]])
 APART = photo().transpose(2, 0, 1)
 SAME_PHOTO = {
     "10 bits": tiff(at_depth(photo(), 1023)),
-    "12 bits, packed in 16, big-endian": tiff(at_depth(photo(), 4095), byteorder=">"),
+    "12 bits, big-endian": tiff(at_depth(photo(), 4095), byteorder=">"),
     "16 bits, LZW": tiff(at_depth(photo(), 65535), compression="lzw", predictor=True),
     "floats": tiff(photo() / np.float32(255), compression="zstd", photometric="rgb"),
     "bands apart": tiff(at_depth(APART, 4095), photometric="rgb", planarconfig="separate"),

@@ -35,6 +35,8 @@ class ImageRecord(BaseModel):
     series: str = ""
     """Digests of the file's name, and of that name without its numbers."""
     thumbnail: bytes = b""
+    converted: str = ""
+    """A digest of the first file's 8-bit pixels, if they depend on a range or on chosen bands."""
     grid: Size = (0, 0)
     """In patches."""
     annotated: frozenset[int] = frozenset()

@@ -12,6 +12,7 @@ from torch import Tensor
 from foreseg.data import Sample
 from foreseg.data.resizing import Size
 from foreseg.engine.step import Step
+from foreseg.errors import ForesegError
 from foreseg.methods.parts.ridge.copies import find_originals, thumbnail
 from foreseg.methods.parts.ridge.ledger import CellCounts, ImageRecord, cell_counts
 from foreseg.methods.parts.ridge.sums import VOID
@@ -69,9 +70,11 @@ def identify(
             stem=digest(name.stem),
             series=digest(re.sub(r"\d+", "", name.stem)),
             thumbnail=thumbnail(image),
+            converted=digest(image.tobytes()) if groups[key][0].conversion else "",
             grid=(height // network.patch, width // network.patch),
         )
 
+    _check_conversions([same[0] for same in groups.values()], known)
     unread = [key for key in groups if not (key in known and known[key].thumbnail)]
     records = known | dict(map_shared(describe, unread, "Reading images"))
     new = [key for key in groups if copies and key not in known]
@@ -86,6 +89,18 @@ def identify(
         image = Identified([], known.get(key), records[key])
         images.setdefault(records[key].digests[0], image).samples.extend(same)
     return list(images.values())
+
+
+def _check_conversions(samples: Sequence[Sample], known: Mapping[str, ImageRecord]) -> None:
+    """Only the features that went into the sums can be taken out of them again."""
+    learned = {r.digests[0]: r.converted for r in known.values() if r.converted}
+    for sample in samples:
+        before = learned.get(sample.image_digest)
+        if before and before != digest(sample.read_image().tobytes()):
+            raise ForesegError(
+                f"The model learned {sample.name} with another `value_range` or other `bands`. "
+                "Give those in a foreseg.yaml with the images."
+            )
 
 
 def revise(
