@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tifffile
@@ -12,6 +13,9 @@ from tiny import NEW, OLD, cli, tiny
 import foreseg
 from foreseg import ForesegError
 from foreseg.data import read_image
+from foreseg.data.conversion import BandChoice, Conversion, ValueRange
+from foreseg.model.to_onnx.graph import OPSET
+from foreseg.model.to_onnx.preprocessing import input_type, resize_nodes
 
 PLACE = [
     (33550, "d", 3, (0.5, 0.5, 0), True),
@@ -84,17 +88,36 @@ def test_an_image_is_forgotten_only_as_it_was_learned(deep, tmp_path):
         foreseg.edit(deep[1], tmp_path / "less", forget=file)
 
 
-def test_files_arrays_tiles_and_the_export_agree(deep, photo, first_model, tmp_path):
+def test_files_arrays_and_tiles_agree(deep, photo, first_model, tmp_path):
     model, plain = deep[1], foreseg.load(first_model("closed-form"))
+    assert plain.predict(photo).any()
     for rgb in photo, photo // 3:  # a dim image stays dim
         expected, stack = plain.predict(rgb), five_bands(rgb)
         for form in save(tmp_path / "a.tif", stack), stack, stack.transpose(2, 0, 1), rgb:
             np.testing.assert_array_equal(model.predict(form), expected)
     np.testing.assert_array_equal(model.predict(stack, tile=64), plain.predict(rgb, tile=64))
-    session = onnxruntime.InferenceSession(foreseg.export(model, tmp_path / "m.onnx"))
-    [[mask]] = session.run(None, {"image": five_bands(photo)[None]})
-    assert len(np.unique(mask)) > 2
-    assert np.mean(mask == plain.predict(photo)) > 0.99
+
+
+@pytest.mark.parametrize(("dtype", "read"), [("uint16", (4, 3, 2)), ("float32", (2,))])
+def test_the_exported_graph_converts_as_worked_by_hand(dtype, read):
+    conversion = Conversion(
+        bands=BandChoice(read=read, count=5, is_deep=True),
+        value_range=ValueRange(ends=(7000, 7510), dtype=dtype),
+    )
+    counts = np.array([[[[0, 7100, 7400, 9000, 1], [0, 6000, 7002, 7510, 1]]]], dtype)
+    expected = [[255, 255], [200, 1], [50, 0]] if len(read) == 3 else [[50, 0]] * 3
+    if dtype == "float32":
+        counts[0, 0, 1, 1] = np.nan
+    assert input_type(conversion) == (counts.dtype, 5)
+    kind = onnx.helper.np_dtype_to_tensor_dtype(counts.dtype)
+    image = onnx.helper.make_tensor_value_info("image", kind, [1, "h", "w", 5])
+    nodes = resize_nodes(lambda *size: size, "image", "small", conversion)
+    model = onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph(nodes, "start", [image], [onnx.ValueInfoProto(name="small")]),
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+    )
+    [small] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"image": counts})
+    assert small[0, :, 0].tolist() == expected
 
 
 def test_another_depth_is_refused_with_advice_that_works(deep, photo, tmp_path):
