@@ -46,6 +46,7 @@ nav:
       - tutorial.md
   - How-to:
       - your-own-data.md
+      - deep-images.md
       - adding-a-class.md
       - correcting.md
       - choosing-a-method.md

@@ -60,7 +60,9 @@ def read_model(model: Model, data: Data | None) -> ReportSource:
     )  # fmt: skip
     run = RunId(method=described.method, setup="", order=DEFAULT_ORDER, seed=model.settings.seed)
     seconds = sum(step.seconds for step in described.lineage)
-    result = run_result(run, {".": scores}, seconds, protocol, described.preset, described.settings)
+    result = run_result(
+        run, {".": scores}, [], seconds, protocol, described.preset, described.settings
+    )
     title = f"The model {model.source.repository or model.folder.resolve().name}"
     backbone = without_folders(model.settings.backbone)
     count = len(without_freed(scores).classes) - 1
