@@ -1,6 +1,6 @@
 """Train and score the default method on the same scenes, saved at several depths.
 
-    python benchmarks/deep_images.py CAMVID [--train 24] [--val 24]
+    python benchmarks/deep_images.py CAMVID [--train 20] [--val 20]
 
 The images are evenly spaced in their splits. A deep copy gets noise below one 8-bit level, so that
 it is no multiple of the original, and one pixel in 2,000 is hot. A thermal copy is the grey image
@@ -51,8 +51,8 @@ def write_split(
 
 def main() -> None:
     parser = parser_for(__doc__, "data")
-    parser.add_argument("--train", type=int, default=24, help="how many images to train on")
-    parser.add_argument("--val", type=int, default=24, help="how many images to score")
+    parser.add_argument("--train", type=int, default=20, help="how many images to train on")
+    parser.add_argument("--val", type=int, default=20, help="how many images to score")
     options = parser.parse_args()
     train, val = open_train_and_val(options.data)
     splits = {

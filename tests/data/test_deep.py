@@ -10,12 +10,13 @@ from PIL import Image
 from foreseg.data import IGNORE, open_split, read_image
 from foreseg.data.conversion import Conversion
 from foreseg.data.unlabelled import open_unlabelled
+from foreseg.engine.metrics import count_pixels
 from foreseg.errors import ForesegError
 from foreseg.runtime.cache import digest
 
 GREY = photo()[..., 0]
 GREY_AS_RGB = np.dstack([GREY] * 3)
-WHITE_CAT = "background\ncat\n"
+CAT = "background\ncat\n"
 
 
 def tiff(pixels, *further, no_data=None, tags=(), byteorder=None, **options):
@@ -40,7 +41,7 @@ def at_depth(pixels, white):
 
 
 def data_of(root, *images, yaml=""):
-    files = {"classes.txt": WHITE_CAT, "foreseg.yaml": yaml}
+    files = {"classes.txt": CAT, "foreseg.yaml": yaml}
     for index, image in enumerate(images):
         files |= {f"images/{index}.tif": image, f"masks/{index}.png": scene(1)}
     return write(root, files)
@@ -117,7 +118,7 @@ def test_thermal_counts_fill_the_levels_despite_hot_pixels_and_a_border(tmp_path
 
 
 def test_one_range_holds_for_all_images_and_val_has_no_say(tmp_path):
-    dim, files = at_depth(photo() // 4, 4095), {"classes.txt": WHITE_CAT}
+    dim, files = at_depth(photo() // 4, 4095), {"classes.txt": CAT}
     for name, image in [("train/0", dim), ("train/1", at_depth(photo(), 4095)), ("val/2", dim * 9)]:
         files |= {f"images/{name}.tif": tiff(image), f"masks/{name}.png": scene(1)}
     np.testing.assert_array_equal(first_image(write(tmp_path, files)), photo() // 4)
@@ -147,7 +148,9 @@ def test_many_bands_need_a_choice_which_a_model_then_makes(tmp_path):
         first_image(data_of(tmp_path / "b", tiff(at_depth(photo(), 4095))), kept)
 
 
-@pytest.mark.parametrize(("trained", "later"), [(1023, 4095), (4095, 65535), (65535, 4095)])
+@pytest.mark.parametrize(
+    ("trained", "later"), [(1023, 4095), (4095, 65535), (65535, 4095), (4095, 1023)]
+)
 def test_data_of_another_depth_is_refused_with_advice_that_works(tmp_path, trained, later):
     old, new = (data_of(tmp_path / str(w), tiff(at_depth(photo(), w))) for w in (trained, later))
     kept = open_split(old, "train").conversion
@@ -247,3 +250,13 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
     message = refusal(data_of(tmp_path, content))
     assert "0.tif: " in message
     assert cause in message
+
+
+def test_an_image_of_several_strips_is_read_and_counted_whole(tmp_path):
+    image, mask = np.tile(photo(), (24, 16, 1)), np.tile(scene(1, dtype=np.uint16), (24, 16))
+    files = {"images/0.bmp": image, "images/1.tif": tiff(at_depth(image, 4095))}
+    write(tmp_path, files | {"masks/0.png": mask, "masks/1.png": mask, "classes.txt": CAT})
+    for sample in open_split(tmp_path, "train").samples:
+        assert np.array_equal(sample.read_image(), image)
+        counts = count_pixels(sample.read_mask(), mask, 2)
+        assert counts.tolist() == [[2816 * 384, 0], [0, 256 * 384]]

@@ -17,7 +17,7 @@ _CAMERA_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
 _FILL_VALUES = 0, -9999, -32768, -32767, 65535
 _OUTLIER_SPANS = 3  # this far beyond the middle 98% lie hot and dead pixels
 _HEADROOM = 0.1  # of the span, at each end, for scenes that are a little warmer or colder
-_FLAT = 1 / 12  # of the range: 4 bits too few are flat, and a dim scene is not
+_FLAT = 1 / 12  # of the range, which leaves about 20 levels
 
 
 def levels_of(raster: Raster, bands: Sequence[int]) -> Levels:
@@ -79,4 +79,5 @@ def find_misfit(levels: Levels, ends: tuple[float, float]) -> Misfit | None:
     if share_beyond(0.01) > 0.2:
         return "clipped"
     darkest, brightest = _used(values)
-    return "flat" if brightest - darkest < _FLAT * (high - low) else None
+    is_dim = is_camera and brightest <= high / 4  # as if it had two bits fewer
+    return "flat" if is_dim or brightest - darkest < _FLAT * (high - low) else None

@@ -60,7 +60,11 @@ def decode_mask(path: Path) -> RawMask:
                 f"{path}: has 16 bits in each of several channels, which cannot be read "
                 "exactly. Save it with one channel."
             )
-        return as_raw_mask(image, path)
+        if image.mode not in ("RGB", "RGBA") or image.format in _LOSSY:
+            return as_raw_mask(image, path)
+        colours = np.asarray(upright(image))
+        image.close()  # a very large mask's codes need its memory
+    return as_raw_mask(colours, path)
 
 
 def _tiff_mask(tiff: TiffImage, path: Path) -> RawMask:
@@ -77,7 +81,9 @@ def _tiff_mask(tiff: TiffImage, path: Path) -> RawMask:
     if valid is not None:
         values = np.where(valid[..., None], values, values.dtype.type(0))
     if (palette := tiff.palette) is not None:
-        return RawMask(values[..., 0], "palette", _pack(palette).tolist(), notes, valid)
+        return RawMask(
+            values[..., 0].astype(np.uint16), "palette", _pack(palette).tolist(), notes, valid
+        )
     return replace(as_raw_mask(values, path), notes=notes, valid=valid)
 
 

@@ -1,5 +1,6 @@
 """An image's values as they are stored, at any depth and with any number of bands."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class StoredImage(NamedTuple):
 
 def strips(shape: tuple[int, ...]) -> Iterator[slice]:
     """An image's rows, about a megapixel at a time, so that no work needs a second whole copy."""
-    step = 1 + 2**20 // shape[1]
+    step = 1 + 2**20 // max(1, math.prod(shape[1:2]))
     return (slice(top, min(top + step, shape[0])) for top in range(0, shape[0], step))
 
 

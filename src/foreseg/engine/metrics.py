@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foreseg.data.raster import strips
 from foreseg.data.sample import BACKGROUND, Mask
 from foreseg.runtime.console import show_table
 
@@ -17,9 +18,11 @@ Confusion = NDArray[np.int64]
 
 def count_pixels(truth: Mask, prediction: Mask, classes: int) -> Confusion:
     """One image's confusion matrix. Pixels whose truth is `IGNORE` are left out."""
-    pairs = (truth.astype(np.intp) + 1) * classes + prediction
-    counts = np.bincount(pairs.ravel(), minlength=(classes + 1) * classes)
-    return counts.reshape(classes + 1, classes)[1:].astype(np.int64)
+    counts = np.zeros((classes + 1) * classes, np.int64)
+    for rows in strips(truth.shape):
+        pairs = (truth[rows].astype(np.intp) + 1) * classes + prediction[rows]
+        counts += np.bincount(pairs.ravel(), minlength=len(counts))
+    return counts.reshape(classes + 1, classes)[1:]
 
 
 @dataclass(frozen=True)
