@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _SHORT_SCHEDULE = {
     "classifier_lr_factor": 3,
+    "one_class_alpha": 100,
     "warm_up": 0.1,
     "ample_share": 0.15,
     "max_prior_shift": 1.5,
@@ -31,6 +32,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations": None,
         "iterations_per_class": None,
         "classifier_lr_factor": 1,
+        "one_class_alpha": 25,
         "warm_up": 0,
         "ample_share": 0,
         "max_prior_shift": 0,

@@ -367,7 +367,7 @@ def test_the_short_presets_scale_every_recipe_by_one_rule(preset):
                 resolve(method.schema, method.defaults(name, "voc"), {}).model_dump()
                 for name in (preset, "paper")
             )
-            assert round(short.pop("later_lr") / published["later_lr"], 6) in (1, 3, 9)
+            assert short.pop("later_lr") == pytest.approx(3 * published["later_lr"])
             assert all(short[k] == v for k, v in PRESETS[preset].items() if k in short)
             assert all(published[k] == v for k, v in short.items() if k not in {*shared, "epochs"})
 

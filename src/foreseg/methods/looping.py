@@ -22,6 +22,8 @@ from foreseg.runtime import distributed
 from foreseg.settings import LoopSettings
 
 NORMS = nn.BatchNorm2d, nn.SyncBatchNorm
+SHORT_LR_FACTOR = 3
+"""The short presets multiply each method's published `later_lr` by this."""
 
 
 class LoopMethod(Method):
@@ -44,8 +46,6 @@ class LoopMethod(Method):
     """The kind of network that a model needs for this method to continue it."""
     uses_adam: ClassVar[bool] = False
     """Adam instead of SGD with momentum."""
-    short_lr_factor: ClassVar[float] = 3
-    """The short presets multiply the published `later_lr` by this."""
     network: Any
     settings: LoopSettings
 
@@ -57,7 +57,7 @@ class LoopMethod(Method):
     def defaults(cls, preset: str, layout: str) -> dict[str, Any]:
         values = super().defaults(preset, layout)
         published = values.get("later_lr", cls.schema.model_fields["later_lr"].default)
-        factor = 1 if preset == "paper" else cls.short_lr_factor
+        factor = 1 if preset == "paper" else SHORT_LR_FACTOR
         return values | {"later_lr": round(factor * published, 12)}
 
     @classmethod

@@ -33,6 +33,7 @@ from foreseg.methods.finetune import plain_losses
 from foreseg.methods.parts.auxiliary import AuxiliaryClassifier
 from foreseg.methods.parts.new_rows import grow_rows
 from foreseg.methods.parts.segments.affinity import affinity_segments
+from foreseg.methods.parts.segments.semantic import semantic_segments
 from foreseg.methods.parts.segments.visual import VisualSegments
 from foreseg.methods.student import Student
 from foreseg.networks.base import FrozenCopy, IncrementalNetwork
@@ -74,6 +75,8 @@ class Prelearning(LoopSettings):
     """The threshold on Eq. 3."""
     auxiliary_classes: Annotated[int, Field(ge=2), Scope.FIRST] = 64
     auxiliary_lr_factor: PositiveFloat = 10.0
+    segmenter: Literal["owt-ucm", "dinov2"] = "owt-ucm"
+    """What cuts images into visual segments: the paper's contours, or a foundation model."""
 
 
 class PrelearnSettings(DistillationSettings, Prelearning):
@@ -123,10 +126,14 @@ class Prelearn(Student):
         return {MAIN: fixed or settings.epochs * per_epoch(settings, step)}
 
     def maps(self) -> dict[str, MapReader]:
-        if not self.settings.visual:
+        settings, step = self.settings, self.step
+        if not settings.visual:
             return {}
-        segments = VisualSegments(self.settings.image_size, self.settings.visual_segments)
-        segments.compute(self.step.all_samples)
+        if settings.segmenter == "dinov2":
+            found = semantic_segments(step.all_samples, settings.visual_segments, step.hardware)
+            return {"visual": lambda sample: found[sample.image_digest]}
+        segments = VisualSegments(settings.image_size, settings.visual_segments)
+        segments.compute(step.all_samples)
         return {"visual": segments.read}
 
     def begin_step(self, batches: Batches, state: Tensors) -> None:
@@ -167,8 +174,8 @@ class Prelearn(Student):
         self.selected.zero_()
         for number, batch in enumerate(batches.whole(distributed.shard(coming))):
             features, logits = network(batch.images)
-            embeddings = upsample(self.projection(features) if self.banks else features, self.side)
-            segments = affinity_segments(embeddings, settings.cluster_grid, settings.min_confidence)
+            cells = upsample(features, self.side)
+            segments = affinity_segments(cells, settings.cluster_grid, settings.min_confidence)
             self.selected[batch.index] = segments.to(torch.int8)
             if number % every == 0:
                 free = self._at_grid(batch.labels) == BACKGROUND

@@ -22,7 +22,7 @@ class SmallStep:
     """`LoopMethod` applies the rule, so it is the same for all methods."""
 
     def __init__(self, settings: LoopSettings, step: Step) -> None:
-        images = len(step.samples)
+        images = max(1, len(step.samples))  # an edit has none
         share = images / max(images, settings.ample_share * step.earlier_images)
         self.step, self.applies = step, share < 1
         self.features, self.own_rows = share**2, settings.classifier_lr_factor

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from foreseg.data.resizing import resize_image
 from foreseg.data.sample import Mask, RgbImage
@@ -11,10 +11,8 @@ from foreseg.losses.contrast import membership
 from foreseg.losses.upsampling import upsample
 from foreseg.methods.parts.segments.affinity import cut, merge, over_cluster, select
 from foreseg.methods.parts.segments.visual import VisualSegments
-from foreseg.methods.prelearn import Prelearning, projection_head
+from foreseg.methods.prelearn import Prelearning
 from foreseg.model.folder import Model
-from foreseg.networks.base import IncrementalNetwork
-from foreseg.runtime.tensor_files import under
 
 COARSER_GRIDS = 3, 2
 """For each n, direct clustering into n² segments is shown beside merging down to n²."""
@@ -27,35 +25,30 @@ class PrelearnSegmenter:
         assert isinstance(model.settings, Prelearning)
         self.model, self.settings = model, model.settings
         self.visual = VisualSegments(self.settings.image_size, self.settings.visual_segments)
-        self.projection: nn.Module = nn.Identity()
-        if self.settings.visual or self.settings.affinity:  # otherwise it was never trained
-            network = model.predictor.frozen.network
-            assert isinstance(network, IncrementalNetwork)
-            width = network.classifier.in_channels
-            self.projection = projection_head(width, self.settings.embedding_width)
-            self.projection.load_state_dict(under("projection.", model.read("state")))
-            self.projection.requires_grad_(False).to(model.hardware.device)
 
     def __call__(self, image: RgbImage) -> dict[str, Mask]:
         """Maps of segment ids that cover `image`, by title. An id of −1 is no segment."""
         settings = self.settings
-        stages = affinity_stages(self.embed(image), settings.cluster_grid, settings.min_confidence)
+        stages = affinity_stages(
+            self.features(image), settings.cluster_grid, settings.min_confidence
+        )
         maps = {title: ids.cpu().numpy() for title, ids in stages.items()}
-        maps = {"visual segments": self.visual.segment(image), **maps}
+        if settings.segmenter == "owt-ucm":
+            maps = {"visual segments": self.visual.segment(image), **maps}
         return {title: ids.astype(np.int16) for title, ids in maps.items()}
 
-    def embed(self, image: RgbImage) -> Tensor:
-        """The pixel embeddings, (1, width, h, w), of the whole image resized to the crop size."""
+    def features(self, image: RgbImage) -> Tensor:
+        """The features, (1, width, h, w), of the whole image resized to the crop size."""
         crop = self.settings.crop
         pixels = torch.tensor(resize_image(image, (crop, crop)), device=self.model.hardware.device)
         features = self.model.predictor.frozen(pixels.permute(2, 0, 1)[None]).features
-        return upsample(self.projection(features), crop // self.settings.embedding_stride)
+        return upsample(features, crop // self.settings.embedding_stride)
 
 
-def affinity_stages(embeddings: Tensor, grid: int, threshold: float) -> dict[str, Tensor]:
+def affinity_stages(features: Tensor, grid: int, threshold: float) -> dict[str, Tensor]:
     """`affinity_segments` of one image, (1, width, h, w), and its intermediate stages."""
-    shape = embeddings.shape[2:]
-    pixels = F.normalize(embeddings.flatten(2).mT, dim=-1)
+    shape = features.shape[2:]
+    pixels = F.normalize(features.flatten(2).mT, dim=-1)
     clusters = over_cluster(pixels, shape, grid)
     hierarchy = merge(membership(clusters, grid**2) @ pixels)
     stages = {f"{grid**2} clusters": clusters}
