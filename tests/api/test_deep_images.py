@@ -141,6 +141,16 @@ def test_an_8_bit_model_finds_a_range_and_version_1_keeps_its_own(first_model, p
     assert json.loads(old.description.model_dump_json())["conversion"]["version_1"]
 
 
+def test_predict_obeys_the_bands_that_a_folder_declares(first_model, photo, tmp_path):
+    model, file = foreseg.load(first_model("closed-form")), tmp_path / "a.tif"
+    with pytest.raises(ForesegError, match=r"has 5 bands.*foreseg\.yaml"):
+        model.predict(save(file, five_bands(photo)))
+    (tmp_path / "foreseg.yaml").write_text("bands: [4, 3, 2]")
+    np.testing.assert_array_equal(model.predict(file), model.predict(photo))
+    with pytest.raises(ForesegError, match="such as 0,4095"):
+        model.predict(file, value_range="9,3")
+
+
 def test_a_geotiffs_mask_keeps_its_place_and_its_gaps(deep, photo, tmp_path):
     stack = five_bands(photo)
     stack[:40] = 9999

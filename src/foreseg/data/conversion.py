@@ -132,8 +132,8 @@ class Conversion(BaseModel):
         if not raster.colours:
             raise ForesegError(
                 f"{raster.where}: has {count} bands, and does not say which are red, green and "
-                f"blue. Choose three in the data's foreseg.yaml, as in `bands: [{min(count, 3)}, "
-                "2, 1]`, or one to read as grey. A model keeps the choice that it is trained with."
+                f"blue. Choose three in the folder's foreseg.yaml, as in "
+                f"`bands: [{min(count, 3)}, 2, 1]`, or one to read as grey."
             )
         return raster.colours
 

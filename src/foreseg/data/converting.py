@@ -50,28 +50,31 @@ def _with_bands(
     if not (examples := [kinds[kind].read() for kind in unusual]):
         return model
     first, choice = examples[0], model.bands
-    if declared.bands and max(declared.bands) > first.band_count:
-        raise ForesegError(
-            f"{first.where}: has no band {max(declared.bands)}, which `bands` in {CONFIG_FILE} "
-            f"names. Its bands are 1 to {first.band_count}."
+    if declared.bands:
+        choice = declared_bands(declared.bands, first)
+    elif not choice:
+        found = BandChoice(
+            read=model.bands_of(first), count=first.band_count, is_deep=first.is_deep
         )
-    found = BandChoice(
-        read=declared.bands or model.bands_of(first),
-        count=first.band_count,
-        is_deep=first.is_deep,
-        is_declared=bool(declared.bands),
-    )
-    is_usual = found.read == usual_colours(found.count) and _is_photo(first)
-    if declared.bands or not (choice or is_usual):
-        choice = found
-    elif not choice and first.is_file:
-        findings.assumptions.append(
-            f"By default, {found}. `bands` in {CONFIG_FILE} chooses others."
-        )
+        if found.read != usual_colours(found.count) or not _is_photo(first):
+            choice = found
+        elif first.is_file:
+            findings.assumptions.append(
+                f"By default, {found}. `bands` in {CONFIG_FILE} chooses others."
+            )
     conversion = model.model_copy(update={"bands": choice})
     for raster in examples:
         conversion.bands_of(raster)  # refuses those that lack the bands
     return conversion
+
+
+def declared_bands(bands: tuple[int, ...], like: Raster) -> BandChoice:
+    if max(bands) > like.band_count:
+        raise ForesegError(
+            f"{like.where}: has no band {max(bands)}, which `bands` in {CONFIG_FILE} names. Its "
+            f"bands are 1 to {like.band_count}."
+        )
+    return BandChoice(read=bands, count=like.band_count, is_deep=like.is_deep, is_declared=True)
 
 
 def _is_photo(raster: Raster) -> bool:
@@ -132,7 +135,12 @@ def _check_fit(
             f"[{format_ends(own, ', ')}]` in {CONFIG_FILE} in the data's folder. If not, put "
             f"`value_range: [{format_ends(used.ends, ', ')}]` there."
         )
-    findings.warnings.append(f"{fault} They lose much of their contrast.")
+    way_out = (
+        "A model of format version 1 keeps its range: train it again to get another."
+        if conversion.version_1
+        else f"`value_range` in {CONFIG_FILE} gives another range."
+    )
+    findings.warnings.append(f"{fault} They lose much of their contrast. {way_out}")
 
 
 def format_ends(ends: tuple[float, float], between: str) -> str:

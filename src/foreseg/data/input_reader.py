@@ -1,14 +1,15 @@
 """Reading the images to predict on, by a model's conversion."""
 
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from foreseg.data.conversion import Conversion, Declared, ValueRange, is_picture
-from foreseg.data.converting import format_ends, misfit_text
-from foreseg.data.documents import validated
+from foreseg.data.converting import declared_bands, format_ends, misfit_text
 from foreseg.data.images import Room, as_raster, read_raster
 from foreseg.data.inputs import Images
 from foreseg.data.levels import find_misfit, find_range
@@ -23,42 +24,47 @@ RangeOption: TypeAlias = tuple[float, float] | str | None
 """The values of black and of white: `(0, 4095)`, or as on the command line, "0,4095"."""
 
 
+@dataclass(frozen=True)
 class InputReader:
     """Converts images for a model. It refuses one that this would ruin, and warns of harm once."""
 
-    def __init__(self, conversion: Conversion, room: Room) -> None:
-        self.conversion, self._room = conversion, room
-        self._is_declared = False
-        self._warned: set[str] = set()
+    model: Conversion
+    room: Room
+    declared: Declared = field(default_factory=Declared)
+    warned: set[str] = field(default_factory=set)
 
     def given(self, value_range: RangeOption, images: Images) -> "InputReader":
-        """A reader that obeys `value_range`, or else the foreseg.yaml with the `images`."""
+        """A reader that obeys `value_range`, and the foreseg.yaml with the `images`."""
         declared = declared_in(Path(images)) if isinstance(images, str | Path) else Declared()
         if value_range is not None:
             ends = value_range.split(",") if isinstance(value_range, str) else value_range
-            declared = validated(Declared, {"value_range": ends}, "The option")
-        if not declared.value_range:
-            return self
-        known = self.conversion.value_range
-        given = ValueRange(
-            ends=declared.value_range, white_is_zero=bool(known and known.white_is_zero)
-        )
-        reader = InputReader(self.conversion.model_copy(update={"value_range": given}), self._room)
-        reader._is_declared, reader._warned = True, self._warned
-        return reader
+            try:
+                declared = Declared.model_validate({"bands": declared.bands, "value_range": ends})
+            except ValidationError as error:
+                raise ForesegError(
+                    f"The value range {value_range!r} is not the value of black and then the "
+                    "higher one of white, such as 0,4095."
+                ) from error
+        return replace(self, declared=declared)
 
     def read(self, image: Any, where: object = "The image") -> tuple[RgbImage, Valid | None]:
         if isinstance(image, str | Path):
-            raster = read_raster(Path(image), self._room)
+            raster = read_raster(Path(image), self.room)
         else:
-            bands = self.conversion.bands
-            raster = as_raster(image, where, bands.count if bands else 0)
-        if not self._is_declared:
-            self._check(raster)
-        return self.conversion.apply(raster), raster.valid
+            raster = as_raster(image, where, self.model.bands.count if self.model.bands else 0)
+        conversion, known = self.model, self.model.value_range
+        if self.declared.bands and (raster.is_deep or raster.band_count not in (1, 3)):
+            bands = declared_bands(self.declared.bands, raster)
+            conversion = conversion.model_copy(update={"bands": bands})
+        if ends := self.declared.value_range:
+            given = ValueRange(ends=ends, white_is_zero=bool(known and known.white_is_zero))
+            conversion = conversion.model_copy(update={"value_range": given})
+        else:
+            self._check(raster, conversion)
+        return conversion.apply(raster), raster.valid
 
-    def _check(self, raster: Raster) -> None:
-        conversion, where = self.conversion, raster.where
+    def _check(self, raster: Raster, conversion: Conversion) -> None:
+        where = raster.where
         known, bands = conversion.value_range, conversion.bands
         used = conversion.range_of(raster)
         is_known = known and used and known.ends == used.ends
@@ -87,8 +93,8 @@ class InputReader:
             )
 
     def _warn(self, kind: str, text: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
+        if kind not in self.warned:
+            self.warned.add(kind)
             log.warning(text)
 
 

@@ -15,7 +15,7 @@ from foreseg.data.disk import read_bytes
 from foreseg.data.edges import has_square
 from foreseg.data.images import as_channels, open_image, upright
 from foreseg.data.names import COLOUR
-from foreseg.data.raster import Valid, both_valid, find_valid
+from foreseg.data.raster import Valid, both_valid, find_valid, strips
 from foreseg.data.resizing import Size, format_size
 from foreseg.data.tiff import TiffImage, is_tiff, open_tiff
 from foreseg.errors import ForesegError
@@ -185,9 +185,12 @@ def _threshold(colours: NDArray[np.uint8], where: object) -> RawMask:
     level = colours.max(axis=2)
     on = level > level.max() // 2
     paint = np.median(colours[on], axis=0) if on.any() else np.full(3, 255)
-    error = np.abs(colours - on[..., None] * paint.astype(np.int16)).max(axis=2) / paint.max()
+    error = np.empty_like(level)
+    for rows in strips(error.shape):
+        error[rows] = np.abs(colours[rows] - on[rows, :, None] * paint.astype(np.int16)).max(axis=2)
     # Compression only rings along edges. A whole square of wrong pixels was a third value.
-    if paint.max() < 32 or has_square(error > 0.06, 7) or has_square(error > 0.3, 4):
+    full = paint.max()
+    if full < 32 or has_square(error > 0.06 * full, 7) or has_square(error > 0.3 * full, 4):
         raise ForesegError(
             f"{where}: is a JPEG or other lossy file, whose compression has mixed its class "
             f"values into {len(np.unique(_pack(colours))):,} different ones. Export the masks "
