@@ -1,6 +1,8 @@
 """Every output of every command, against a file that is the user's."""
 
 import inspect
+import json
+import shutil
 from pathlib import Path
 from typing import get_args
 
@@ -12,6 +14,7 @@ from typer.main import get_command
 
 import foreseg
 from foreseg.cli import app
+from foreseg.data import read_image
 from foreseg.model.foreign import sources
 
 MINE = '{"runs": [], "made by": "hand"}'
@@ -125,6 +128,36 @@ def test_overwrite_replaces_no_input(run, line, first_model, scenes):
         before = file.read_bytes()
         assert "part of an input" in run(f"{line} --overwrite --json {file}").stderr
         assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("data", ["set/coco.json", "named.yaml", "pointer"])
+def test_overwrite_replaces_no_file_that_the_data_refers_to(run, scenes, data):
+    for folder in "set", "pointer":
+        Path(folder).mkdir()
+    image = Path(shutil.copy(scenes / "images/val/val0001.png", "set/a.png"))
+    height, width, _ = read_image(image).shape
+    coco = {
+        "images": [{"id": 1, "file_name": "a.png", "width": width, "height": height}],
+        "categories": [{"id": 1, "name": "car"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "segmentation": [[2, 2, 30, 2, 9, 30]]}],
+    }
+    (labels := Path("set/coco.json")).write_text(json.dumps(coco))
+    Path("named.yaml").write_text("data: set/coco.json")
+    Path("pointer/foreseg.yaml").write_text("data: ../set")
+    before = image.read_bytes(), labels.read_bytes()
+    for line in (
+        f"check {data} --json",
+        f"eval MODEL {data} --json",
+        f"info MODEL --data {data} --json",
+        f"add MODEL DATA --test {data} --out m --json",
+        f"export MODEL --data {data} --share s --onnx",
+    ):
+        for file in image, labels:
+            assert "an input" in run(f"{line} {file} --overwrite").stderr
+    assert (image.read_bytes(), labels.read_bytes()) == before
+    (other := Path("set/result.json")).write_text(MINE)  # beside the data, but none of it
+    assert run(f"check {data} --json {other} --overwrite").returncode == 0
+    assert other.read_text() != MINE
 
 
 def test_a_page_that_the_user_did_not_name_steps_aside(run):

@@ -18,6 +18,7 @@ from foreseg.data.scenario import (
     with_classes,
 )
 from foreseg.data.unlabelled import find_label_like, open_unlabelled
+from foreseg.data.used_files import used_files
 from foreseg.discovery.folder import MAPS
 from foreseg.discovery.naming import ClusterNames, open_clusters
 from foreseg.errors import ForesegError
@@ -90,7 +91,8 @@ def add(
     check_limit("min_iou", min_iou)
     explicit, parent = explicit_values(config, settings), opened(model, device)
     check_accepted(parent, allow_rejected)
-    outputs = Outputs(parent.folder, data, test, config, overwrite=overwrite)
+    inputs = parent.folder, data, test, config, *explicit.values()  # a setting may name a file
+    outputs = Outputs(*inputs, referred=used_files(data, test), overwrite=overwrite)
     check_json(json, Path(out), outputs)
     device = device or str(parent.hardware.device)
     method = find_method(explicit.pop("method")) if "method" in explicit else _own_method(parent)

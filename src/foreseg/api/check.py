@@ -11,6 +11,7 @@ from foreseg.data.findings import some
 from foreseg.data.readers.python import Pairs
 from foreseg.data.scenario import Names, split_names
 from foreseg.data.summary import CheckResult
+from foreseg.data.used_files import used_files
 from foreseg.drawing.check_page import check_page
 from foreseg.drawing.pages import page_path
 from foreseg.errors import ForesegError
@@ -45,7 +46,7 @@ def check(
     Raises:
         ForesegError: With all of the data's problems, after the sheet and `json` are written.
     """
-    outputs = Outputs(data, overwrite=overwrite)
+    outputs = Outputs(data, referred=used_files(data), overwrite=overwrite)
     sheet = None if out is None else page_path(out, "check.html")
     outputs.check(sheet, json)
     scan = scan_dataset(data, split_names(classes))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from foreseg.data import Data, SplitName, open_for_testing, open_split
 from foreseg.data.scenario import Names, split_names
+from foreseg.data.used_files import used_files
 from foreseg.engine.metrics import Scores
 from foreseg.engine.tiling import InferenceScale
 from foreseg.model.folder import Model, opened
@@ -43,8 +44,9 @@ def eval(
         IoU per class, mIoU of the old, new and all classes, and the confusion matrix.
     """
     view, loaded = InferenceScale.of(tile, scale), opened(model, device)
-    outputs, names = Outputs(loaded.folder, data, overwrite=overwrite), split_names(classes) or None
+    outputs = Outputs(loaded.folder, data, referred=used_files(data), overwrite=overwrite)
     outputs.check(json)
+    names = split_names(classes) or None
     if split is None:
         images = without_trained(
             loaded, open_for_testing(data, names=names, conversion=loaded.conversion)

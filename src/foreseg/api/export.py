@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from foreseg.data import Data
+from foreseg.data.used_files import used_files
 from foreseg.engine.inference import Predictor
 from foreseg.errors import ForesegError
 from foreseg.model import sharing
@@ -46,7 +47,7 @@ def export(
     if (with_memory or data is not None) and not share:
         raise ForesegError("--with-memory and --data go with --share DIR.")
     loaded = opened_for_use(model, device)
-    Outputs(loaded.folder, data, overwrite=overwrite).check(onnx)
+    Outputs(loaded.folder, data, referred=used_files(data), overwrite=overwrite).check(onnx)
     if share:
         sharing.check_target(loaded, Path(share), overwrite)
     graph = _checked_graph(loaded, confidence) if onnx else b""

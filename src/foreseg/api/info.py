@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from foreseg.data.findings import counted
+from foreseg.data.used_files import used_files
 from foreseg.model import card
 from foreseg.model.description import ModelDescription
 from foreseg.model.hub import ModelSource
@@ -47,7 +48,7 @@ def info(
         The content of `model.json`, with the new scores if `data` is given, and any `images`.
     """
     source = ModelSource.find(model) if isinstance(model, str | Path) else model.source
-    outputs = Outputs(source.folder, data, overwrite=overwrite)
+    outputs = Outputs(source.folder, data, referred=used_files(data), overwrite=overwrite)
     outputs.check(json)
     if data is not None:
         from foreseg.model.folder import opened

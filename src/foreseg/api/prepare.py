@@ -71,7 +71,7 @@ def prepare(
     check_limit("max_change", max_change)
     explicit, parent = explicit_values(config, settings), opened(model, device)
     check_accepted(parent, allow_rejected)
-    outputs = Outputs(parent.folder, images, config, overwrite=overwrite)
+    outputs = Outputs(parent.folder, images, config, *explicit.values(), overwrite=overwrite)
     check_json(json, Path(out), outputs)
     method = _choose_method(parent, explicit.pop("method", None))
     preset = explicit.pop("preset", parent.description.preset)

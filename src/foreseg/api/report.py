@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from foreseg.data import Data
+from foreseg.data.used_files import used_files
 from foreseg.drawing.pages import page_path
 from foreseg.errors import ForesegError
 from foreseg.model.folder import Model, opened
@@ -65,7 +66,7 @@ def report(
         raise ForesegError(f"{paths[0]} is a model, and --setup is for a study.")
     hardware = Hardware.choose(device)  # refuse a bad device before any work
     records = (folder / name for folder in paths for name in (STUDY, RESULTS))
-    outputs = Outputs(data, *records, overwrite=overwrite)
+    outputs = Outputs(data, *records, referred=used_files(data), overwrite=overwrite)
     path = distributed.on_rank_zero(lambda: _page_path(sources, out, of_model, outputs))
     if of_model:
         source = read_model(opened(given[0], device), data)

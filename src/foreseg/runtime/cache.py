@@ -53,6 +53,14 @@ class Cache:
         except ForesegError as error:
             _warn_once(self.folder.parent, getattr(error.__cause__, "strerror", None))
 
+    def delete(self, key: str) -> None:
+        """Delete an entry that is private. If that fails, the user is told."""
+        if os.path.lexists(path := self.folder / key):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                log.warning(f"{path} cannot be deleted: {error.strerror}. Delete it by hand.")
+
     def trim(self) -> None:
         """Delete the least recently used entries until the rest fit in `max_bytes`."""
         entries = []

@@ -8,7 +8,9 @@ beside them. Without the receipt, as on another machine, a file counts as the us
 import hashlib
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
 from typing import TextIO
@@ -29,13 +31,16 @@ class Outputs:
     Args:
         inputs: The files and folders that the command reads. Other values, such as `None` or data
             in memory, are passed over.
+        referred: The files that the inputs refer to. They are listed only if an output exists.
         overwrite: Also replace files that are the user's, unless they are among the inputs.
     """
 
-    def __init__(self, *inputs: object, overwrite: bool = False) -> None:
+    def __init__(
+        self, *inputs: object, referred: Iterable[Path] = (), overwrite: bool = False
+    ) -> None:
         paths = [Path(given) for given in inputs if isinstance(given, str | os.PathLike)]
         self._inputs = {_identity(path) for path in paths if path.exists()}
-        self._overwrite = overwrite
+        self._referred, self._overwrite = referred, overwrite
 
     def check(self, *paths: AnyPath | None) -> None:
         """Raise unless each path may be written."""
@@ -86,16 +91,19 @@ class Outputs:
             return None
         if not path.is_file():
             return "exists, and is not a file. Choose another output."
-        if is_own(path, among_inputs := self._is_among_inputs(path)):
-            return None
-        if among_inputs:
+        own = is_own(path, among_inputs := self._is_among_inputs(path))
+        if (among_inputs and not own) or _identity(path) in self._referred_files:
             return "is part of an input, which is never replaced. Choose another output."
-        if self._overwrite or path.stat().st_size == 0:
+        if own or self._overwrite or path.stat().st_size == 0:
             return None
         return (
             "exists, and foreseg did not write it here or it has changed since. "
             "Choose another output, or replace it with --overwrite."
         )
+
+    @cached_property
+    def _referred_files(self) -> set[tuple[int, int]]:
+        return {_identity(path) for path in self._referred if path.is_file()}
 
     def _is_among_inputs(self, path: Path) -> bool:
         folders = {*_real(path).parents, *Path(os.path.abspath(path)).parents}  # noqa: PTH100

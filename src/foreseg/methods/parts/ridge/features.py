@@ -39,12 +39,11 @@ def encode_each(
     network: FrozenViT, samples: Iterable[Sample], hardware: Hardware
 ) -> Iterator[Encoded]:
     """Images go through one at a time, so that their features never depend on their company."""
-    backbone = digest(
-        checksum(network.backbone.state_dict()), network.patches, hardware.device.type
-    )
+    weights = checksum(network.backbone.state_dict())
 
     def read(sample: Sample) -> tuple[str, Tensor, Tensor | None]:
-        key, pixels = digest(backbone, sample.pixels_digest), sample.read_image()
+        key = _key(weights, network.patches, hardware.device.type, sample.pixels_digest)
+        pixels = sample.read_image()
         size = network.input_size(*pixels.shape[:2])
         image = torch.tensor(resize_image(pixels, size)).permute(2, 0, 1)[None]
         stored = CACHE.get(key)
@@ -66,5 +65,8 @@ def evict(network: FrozenViT, images: Collection[str]) -> None:
     for dtype in torch.float32, torch.bfloat16:
         weights = checksum({k: v.to(dtype) for k, v in network.backbone.state_dict().items()})
         for device, image in product(("cpu", "cuda"), images):
-            key = digest(digest(weights, network.patches, device), image)
-            (CACHE.folder / key).unlink(missing_ok=True)
+            CACHE.delete(_key(weights, network.patches, device, image))
+
+
+def _key(weights: str, patches: int, device: str, pixels: str) -> str:
+    return digest(digest(weights, patches, device), pixels)
