@@ -1,6 +1,6 @@
 """Draw the README's picture from a finished demo.
 
-foreseg demo --out demo
+foreseg demo --out demo --seed SEED    # the median one, which demo_seeds.py names
 python benchmarks/demo_picture.py demo docs/demo.png
 """
 

@@ -24,6 +24,7 @@ SCRIPTS = {
     "commands": "{voc} --iterations 4",
     "corrections": "{scenes} out --target house --look-alike kite",
     "deep_images": "{scenes} --train 2 --val 1",
+    "demo_seeds": "out --seeds 1",
     "discovery": "{voc} out --old 18 --seeds 1 --draws 1 --most 1",
     "exported": "{voc} {model} --images 2",
     "few_images": "{scenes} out --new kite --images 1 --draws 1 --share 0.5 --ways prepared joint",

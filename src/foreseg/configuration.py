@@ -38,6 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_prior_shift": 0,
         "max_gradient_norm": None,
         "freeze_norm": False,
+        "other_images": True,
     },
     "small": {
         "backbone": "resnet18.tv_in1k",
@@ -47,6 +48,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 16,
         "iterations": 1200,
         "iterations_per_class": 75,
+        "other_images": False,
         **_SHORT_SCHEDULE,
     },
     "cpu": {
@@ -59,6 +61,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "iterations": 800,
         "iterations_per_class": 50,
         "anchors": 128,
+        "other_images": False,
         **_SHORT_SCHEDULE,
     },
 }

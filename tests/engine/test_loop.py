@@ -28,16 +28,19 @@ def test_the_loop_takes_the_steps_of_a_plain_one(scenes, tmp_path):
     )
 
 
-def test_a_later_step_s_gradient_is_clipped(first_model, scenes, tmp_path):
+def test_a_later_step_s_features_and_classifier_are_clipped_apart(first_model, scenes, tmp_path):
     settings = tiny("baseline", max_gradient_norm=0.01, weight_decay=0)
     learner, batches = begun(
         settings, open_split(scenes, "train"), tmp_path, first_model("baseline"), [4]
     )
     update = TrainIteration(learner, batches)
     update.set_lr(2.0)
-    before = copy.deepcopy(update.parameters)
+    before = copy.deepcopy(learner.network)
     update(next(batches.training(range(1))))
-    moved = torch.nn.utils.get_total_norm(
-        [a - b for a, b in zip(update.parameters, before, strict=True)]
-    )
-    assert moved.item() == pytest.approx(0.02, rel=1e-3)
+    moves = {
+        name: parameter - before.get_parameter(name)
+        for name, parameter in learner.network.named_parameters()
+    }
+    classifier = [moves.pop(f"classifier.{name}") for name in ("weight", "bias")]
+    norms = [torch.nn.utils.get_total_norm(part).item() for part in (classifier, moves.values())]
+    assert norms == pytest.approx([0.02, 0.02], rel=1e-3)

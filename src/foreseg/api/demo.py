@@ -26,20 +26,22 @@ from foreseg.studies.reports.sources import read_study
 METHODS = {
     "finetune": "trains on the new labels alone, and suffers catastrophic forgetting",
     "baseline": "adds pseudo-labels and distillation",
-    "prelearn": "also pre-learns features for the objects that are still unlabelled",
+    "prelearn": "also pre-learns features and classifier rows for what is still unlabelled",
 }
 OLD, NEW = CLASSES[1:4], CLASSES[4:]
+SCENES = {"train": 240, "val": 60}
 SETTINGS: dict[str, Any] = {
+    "setup": f"{len(OLD)}-{len(NEW)}",
     "preset": "cpu",
     "scored": "epoch",
     "backbone": "test_resnet",
     "weights": "random",
     "output_stride": 8,
     "head_width": 48,
-    "crop": 96,
+    "crop": 80,
     "image_size": SIDE,
-    "iterations": 400,
-    "iterations_per_class": 25,
+    "iterations": 300,
+    "iterations_per_class": 22,
     "lr": 0.05,
     "later_lr": 0.01,
     "alpha": 2,
@@ -66,11 +68,8 @@ def demo(out: str | Path = "demo", *, device: str | None = None, **settings: Any
     folder = Path(out)
     scenes, study = folder / "scenes", folder / "study"
     added = _add_from_one_image(folder, device) if _has_default_backbone() else None
-    distributed.on_rank_zero(lambda: write_scenes(scenes, train=240, val=60))
-    setup = f"{len(OLD)}-{len(NEW)}"
-    benchmark(
-        scenes, study, setup=setup, method=list(METHODS), device=device, **SETTINGS | settings
-    )
+    distributed.on_rank_zero(lambda: write_scenes(scenes, **SCENES))
+    benchmark(scenes, study, method=list(METHODS), device=device, **SETTINGS | settings)
 
     def write() -> Path:
         report = ReportPage(read_study([study], scenes, with_images=True), None, IMAGES, device)

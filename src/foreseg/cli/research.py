@@ -14,7 +14,9 @@ app = Typer()
 
 @app.command()
 @forwarded()
-def demo(out: options.OUT_FOLDER = Path("demo"), device: options.DEVICE = None) -> None:
+def demo(
+    out: options.OUT_FOLDER = Path("demo"), seed: options.SEED = None, device: options.DEVICE = None
+) -> None:
     """On generated scenes, add a class from one image and compare three methods, in a page."""
 
 

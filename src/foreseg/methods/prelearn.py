@@ -77,6 +77,9 @@ class Prelearning(LoopSettings):
     auxiliary_lr_factor: PositiveFloat = 10.0
     segmenter: Literal["owt-ucm", "dinov2"] = "owt-ucm"
     """What cuts images into visual segments: the paper's contours, or a foundation model."""
+    other_images: bool = True
+    """Whether the unlabelled segments of other images are negatives, as in the paper. Many of them
+    show the same kind of thing as the pixel, which a short schedule then learns to tell apart."""
 
 
 class PrelearnSettings(DistillationSettings, Prelearning):
@@ -131,7 +134,7 @@ class Prelearn(Student):
             return {}
         if settings.segmenter == "dinov2":
             found = semantic_segments(step.all_samples, settings.visual_segments, step.hardware)
-            return {"visual": lambda sample: found[sample.image_digest]}
+            return {"visual": lambda sample: found[sample.pixels_digest]}
         segments = VisualSegments(settings.image_size, settings.visual_segments)
         segments.compute(step.all_samples)
         return {"visual": segments.read}
@@ -209,7 +212,9 @@ class Prelearn(Student):
         segments = {kind: ids.where(free, NO_SEGMENT) for kind, ids in maps.items()}
 
         if self.banks:
-            losses |= self._contrast_losses(features, labels, segments, batch.index)
+            # The contrast takes no negative from another crop of the same image.
+            images = batch.index if self.settings.other_images else torch.zeros_like(batch.index)
+            losses |= self._contrast_losses(features, labels, segments, images)
         losses["aux"] = self.auxiliary.loss(
             self._pixels(features), segments["affinity"], self.slots["affinity"], known
         )

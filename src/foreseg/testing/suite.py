@@ -182,12 +182,13 @@ class MethodSuite:
             *(list(part.buffers()) for part in method.resting()),
             [parameter for parameter in method.parameters() if not parameter.requires_grad],
         ]
-        before, parameters = copy.deepcopy((fixed, update.parameters))
+        trained = [parameter for parameter in method.parameters() if parameter.requires_grad]
+        before, parameters = copy.deepcopy((fixed, trained))
         update.set_lr(0.01)
         for padded in batches.training(range(2)):
             update(padded)
         torch.testing.assert_close(fixed, before, rtol=0, atol=0)
-        assert not all(map(torch.equal, parameters, update.parameters))
+        assert not all(map(torch.equal, parameters, trained))
 
     @_needs_loop
     def test_an_iteration_reads_no_value_on_the_host(

@@ -25,13 +25,13 @@ from foreseg.runtime.hardware import Hardware
 def semantic_segments(
     samples: Sequence[Sample], count: int, hardware: Hardware
 ) -> dict[str, NDArray[np.uint8]]:
-    """Each sample's map of up to `count` segments, by its image's digest. The ranks share the work."""
+    """Each sample's map of up to `count` segments, by its `pixels_digest`. The ranks share the work."""
     with torch.random.fork_rng(devices=[]):  # it is the default method's, and shares its cache
         network = FrozenCopy(FrozenViT(FrozenViTSettings(), 1, "pretrained"), hardware).network
     mine = distributed.shard(samples)
     encoded = track(encode_all(network, mine, hardware), "DINOv2 segments", len(mine))
     found = {
-        sample.image_digest: cluster_patches(features.chunk(len(DEPTHS), 1)[-1], count)
+        sample.pixels_digest: cluster_patches(features.chunk(len(DEPTHS), 1)[-1], count)
         for sample, (_, features) in zip(mine, encoded, strict=True)
     }
     return {key: ids for theirs in distributed.gather(found) for key, ids in theirs.items()}
