@@ -126,7 +126,7 @@ def truths_of(first, adds: list[Case], verdicts: list[Verdict], val: Split) -> l
     for after, confusion in zip(afters, added, strict=True):
         drop, c = max((before[c] - after[c], c) for c in range(1, new) if before[c] is not None)
         iou = iou_per_class(confusion)[1]
-        good = drop <= MAX_DROP and iou >= MIN_IOU
+        good = None if iou is None else drop <= MAX_DROP and iou >= MIN_IOU
         truths.append({"good": good, "iou": iou, "drop": drop, "harmed": names[c]})
     return truths
 
@@ -161,19 +161,20 @@ def main() -> None:
 
     counts: Counter = Counter()
     for case, truth, verdict in zip(adds, truths, verdicts, strict=True):
+        if truth["good"] is None:  # a hold-out may have no image of the class left
+            continue
         outcome = (
             f"{'good' if truth['good'] else 'bad'}, {'passed' if verdict.passed else 'rejected'}"
         )
         counts.update([(case.kind, outcome), ("all", outcome)])
     outcomes = "good, passed", "good, rejected", "bad, passed", "bad, rejected"
-    kinds = [*dict.fromkeys(case.kind for case in adds), "all"]
+    kinds = [*dict.fromkeys(kind for kind, _ in counts if kind != "all"), "all"]
     rows = [{"masks": kind} | {o: counts[kind, o] for o in outcomes} for kind in kinds]
     for row in rows:
         right = row["good, passed"] + row["bad, rejected"]
         row["right, %"] = 100 * right / sum(row[outcome] for outcome in outcomes)
-    write_table(
-        options, rows, note=f"{len(adds)} adds. The truth is from {len(val.samples)} images."
-    )
+    judged = sum(counts["all", outcome] for outcome in outcomes)
+    write_table(options, rows, note=f"{judged} adds. The truth is from {len(val.samples)} images.")
 
 
 if __name__ == "__main__":

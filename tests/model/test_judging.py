@@ -1,9 +1,16 @@
 """The gate's rules, on masks whose figures can be worked out by hand."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from tiny import split_of
 
+from foreseg.methods.parts.codebook import Codebook
+from foreseg.methods.parts.ridge.checks import StepChecks
+from foreseg.methods.parts.ridge.state import RidgeState
 from foreseg.model.judging import Judge
 from foreseg.model.tally import Tally
 from foreseg.model.trials import Trial
@@ -99,6 +106,41 @@ def test_a_class_that_the_images_do_not_show_fails_by_what_the_model_remembers()
     image = row(), row((CAT, 50)), row((CAT, 50))
     [problem] = judge([image, LEARNED], remembered={OWL: 12}).problems(5, None)
     assert problem.startswith("owl dropped by 12.0 points on what the model keeps")
+
+
+@pytest.mark.parametrize(
+    ("count", "trained", "passes"), [(9, (), False), (10, (), True), (10, (OWL,), False)]
+)
+def test_enough_labelled_images_overrule_what_the_model_remembers(count, trained, passes):
+    images = [(row((OWL, 50)),) * 3] * count + [LEARNED]
+    found = judge(images, (OWL, CALF), trained, remembered={OWL: 12})
+    assert (found.problems(5, None) == []) == passes
+
+
+@pytest.mark.parametrize(
+    ("entries", "drop"),
+    [
+        ([(3, 3, CAT), (1, 1, COW)], 0),  # one segment goes
+        ([(3, 3, CAT), (2, 2, COW)], 25),  # of the two that go, one counts
+        ([(1, 1, COW), (1, 1, 0)], 100),  # the class's only segment goes
+    ],
+)
+def test_no_remembered_drop_rests_on_one_segment(entries, drop):
+    """Each entry is an area, its segments, and the class that it is given. 0 was background."""
+    areas, segments, given = torch.tensor(entries).T
+    labels, cpu = (given > 0).long(), torch.device("cpu")
+    before, after = (RidgeState.load({}, len(entries), classes, cpu) for classes in (2, 3))
+    before.sums.targets += 1
+    labelled = (areas[:, None] * F.one_hot(labels, 2)).float()
+    means, nothing = torch.eye(len(entries)), torch.zeros_like(labelled)
+    before.codebook = Codebook(means, areas.float(), segments.float(), labelled, nothing, nothing)
+
+    def votes(classes, count):
+        return F.pad(F.one_hot(classes, count), (0, 0, 0, 1))[..., None, None].repeat(1, 1, 4, 4)
+
+    network = SimpleNamespace(votes=votes(given, 3).float())
+    checks = StepChecks(before, votes(labels, 2).float(), after, network)
+    assert checks.remembered().drops == {CAT: pytest.approx(drop)}
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def conclude(
     """Hand over the `verdict` on the model in `folder`, which was meant for `out`."""
     verdict.model = folder
     if json_file is not None:
-        content = json.dumps(verdict.model_dump(), indent=2, default=str).encode()
+        content = json.dumps(verdict.model_dump(), indent=2, default=str).encode() + b"\n"
         distributed.on_rank_zero(lambda: outputs.write(json_file, content))
     if verdict.passed is False:
         where = f"The rejected model is {folder}, and {out} is as it was."

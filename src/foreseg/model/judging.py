@@ -19,6 +19,8 @@ and a loss is taken as a share of at least the second."""
 REFIT = 0.25
 """A new fit changes its mind on up to this share of a class in a few images, for better or worse.
 Where the model remembers its earlier images, those judge such changes."""
+WELL_SHOWN = 10
+"""So many labelled images that did not train a class judge it better than its remembered ones."""
 MANY_OBJECTS = 30
 """A class with fewer objects may lose none. One with more may lose `max_drop` percent of them."""
 TINY = 0.0025
@@ -72,7 +74,8 @@ class Judge:
         if not is_new:
             row.iou_before, row.drop = _iou(before), self._drop(c)
             # Where the step labels a class, it may be correcting the earlier masks.
-            row.remembered_drop = None if c in self.taught else self.remembered_drops.get(c)
+            if c not in self.taught and tally.scoring_images[c] < WELL_SHOWN:
+                row.remembered_drop = self.remembered_drops.get(c)
             row.objects = int(tally.objects[c])
             row.objects_lost = sum(lost.old_class == c for lost in tally.lost_objects)
             shares = 100 * tally.moves[c] / max(1, tally.moves[c].sum())

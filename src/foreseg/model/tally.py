@@ -64,8 +64,8 @@ class Tally:
         self.taken, self.changed = np.zeros((2, self.classes))
         """The area that went to new classes; and that plus any other loss or gain on balance."""
         self.label_areas = np.zeros(self.classes)
-        self.images = np.zeros(self.classes, np.int64)
-        """In how many each class is labelled."""
+        self.images, self.scoring_images = np.zeros((2, self.classes), np.int64)
+        """In how many each class is labelled; and how many of those did not train it."""
         self.objects = np.zeros(self.classes, np.int64)
 
     def merge(self, other: "Tally") -> None:
@@ -106,6 +106,7 @@ class Tally:
         self.confusion += after
         self.label_areas += after.sum(1) / truth.size
         self.images += after.any(1)
+        self.scoring_images[scored] += after.any(1)[scored]
 
     def _follow_objects(
         self, truth: Mask, before: Mask, after: Mask, labelled: Collection[int]

@@ -18,6 +18,7 @@ class ClassVerdict(BaseModel):
         drop: The points of IoU that an old class lost. Where the images do not label it, the share
             of its predicted pixels that it lost or gained. `None` if they do not show it.
         remembered_drop: The same on the segments that `closed-form` keeps of its earlier images.
+            `None` if ten labelled images or more judge the class.
         objects: How many sizeable objects of an old class the images show.
         objects_lost: How many of those went mostly to a new class.
         lost_to: The classes that took its pixels, each with its share of them.
