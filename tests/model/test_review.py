@@ -180,6 +180,12 @@ def test_add_writes_into_the_empty_folder_that_it_runs_in(organs, tmp_path, monk
     assert foreseg.load(".").classes[-1] == "rib"
 
 
+def test_a_folder_that_no_model_can_be_loaded_from_is_refused_at_once(organs, tmp_path):
+    with pytest.raises(foreseg.ForesegError, match="not UTF-8"):
+        foreseg.add(organs, ribs(1), tmp_path / "caf\udce9")
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_model_whose_parts_were_emptied_is_not_already_trained(organs, tmp_path):
     model = foreseg.add(organs, ribs(1), tmp_path / "new")
     (model / "weights.safetensors").write_bytes(b"")

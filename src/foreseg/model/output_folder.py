@@ -23,6 +23,11 @@ def check_apart(source: Path, out: Path, option: str = "--out") -> None:
 
 def is_taken(out: Path, overwrite: bool, option: str = "--out") -> bool:
     """Whether `out` holds a model that must not be replaced. Raises if it holds anything else."""
+    if any("\ud800" <= letter <= "\udfff" for letter in str(out.resolve())):
+        raise ForesegError(
+            f"The path of {out} is not UTF-8, so a model there could not be loaded. "
+            f"Choose another {option}."
+        )
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return False
     if not (out / DESCRIPTION).is_file():

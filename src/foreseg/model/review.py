@@ -23,8 +23,9 @@ from foreseg.runtime.console import log, show_table, track
 from foreseg.runtime.outputs import Outputs
 from foreseg.runtime.paths import public_name
 
-HEADER = "class", "IoU before", "IoU after", "precision", "recall", "drop", "lost pixels to"
-CLUSTERS_HEADER = "class", "match with its clusters", "drop", "lost pixels to"
+LOSSES = "drop", "remembered drop", "lost pixels to"
+HEADER = "class", "IoU before", "IoU after", "precision", "recall", *LOSSES
+CLUSTERS_HEADER = "class", "match with its clusters", *LOSSES
 CLUSTERS_CAUTION = (
     "The masks are model-labelled, and were trained on. A match with them is not accuracy: to "
     "measure that, give labelled images as --test, or to `foreseg eval`."
@@ -112,25 +113,25 @@ class Review:
 
     def _subject(self) -> str:
         trials = self.trials
-        parts = {
-            f" of {public_name(trials.source.source)}": counted(len(trials.unseen), "image"),
-            " of the new data's val split": counted(len(trials.extra), "image"),
-            ", left out in turn": counted(len(trials.left_out), "training image"),
-            "": counted(len(trials.seen), "image" if trials.model_labelled else "training image"),
-        }
-        return " and ".join(n + text for text, n in parts.items() if n[0] != "0") or "no image"
+        groups = [
+            (trials.unseen, "image", f" of {public_name(trials.source.source)}"),
+            (trials.extra, "image", " of the new data's val split"),
+            (trials.left_out, "training image", ", left out in turn"),
+            (trials.seen, "image" if trials.model_labelled else "training image", ""),
+        ]
+        named_groups = (counted(len(group), noun) + tail for group, noun, tail in groups if group)
+        return " and ".join(named_groups) or "no image"
 
     def _rows(self) -> list[list[str]]:
         """A row for each class that is new, shown by the images, or harmed elsewhere."""
         rows = []
         for c, row in self.judge.classes.items():
             drops = [row.drop, row.remembered_drop if (row.remembered_drop or 0) >= 1 else None]
-            drop = max((each for each in drops if each is not None), default=None)
-            if drop is None and not row.is_new:
+            if drops == [None, None] and not row.is_new:
                 continue
-            figures = [row.iou_before, row.iou, row.precision, row.recall, drop]
+            figures = [row.iou_before, row.iou, row.precision, row.recall, *drops]
             if self.trials.model_labelled:
-                figures = [self.judge.training_iou(c), drop]
+                figures = [self.judge.training_iou(c), *drops]
             meant = {self.names[new] for new, old in self.tally.carved.items() if old == c}
             takers = (f"{n} {s:.0f}%{' (intended)' * (n in meant)}" for n, s in row.lost_to.items())
             cells = ("" if figure is None else percent(figure) for figure in figures)

@@ -93,32 +93,28 @@ class Trials:
         self.trained = {sample.image_digest for sample in train.samples}
         self.source = test or val
         self.labelled: dict[Sample, frozenset[int]] = {}
-        own = self._renumbered(train, taught)
-        given = self._renumbered(self.source, () if test else taught)
-        self.unseen = self._unseen(given)
+        self.unseen: tuple[Sample, ...] = ()
         """The images of `source` that did not train the step."""
         self.extra: tuple[Sample, ...] = ()
         """Those of `val`, if they are needed besides."""
         self.left_out: tuple[Sample, ...] = ()
         """Training images, each of which is predicted by the step without it."""
+        self.seen: tuple[Sample, ...] = ()
+        """Training images that the new model itself predicts, for want of any other."""
+
+        spare = self._renumbered(train, taught).samples
+        given = self._renumbered(self.source, () if test else taught)
         if self.model_labelled:
-            self.labelled = dict.fromkeys(given.samples, self.new)
-            self.unseen, self.seen = (), given.samples
+            self.seen, self.labelled = given.samples, dict.fromkeys(given.samples, self.new)
             return
-        spare = own.samples
+        self.unseen = self._unseen(given)
         if test and (model_labelled or self.new <= present_classes(given)):
             spare = tuple(s for s in given.samples if s.image_digest in self.trained)
         elif test:
             tested = {sample.image_digest for sample in self.unseen}
             others = self._unseen(self._renumbered(val, taught))
             self.extra = sample_for_review([s for s in others if s.image_digest not in tested])
-        others = self.unseen + self.extra
-        shown = [sum(c in sample.present for sample in others) for c in taught]
-        is_scarce = min(shown, default=FEW_IMAGES) < FEW_IMAGES
-        can_fold = is_scarce and len(self.trained) > 1 and self._checks is not None
-        self.left_out = sample_for_review(spare, FOLDED_IMAGES) if can_fold else ()
-        self.seen = () if others or self.left_out else sample_for_review(spare)
-        """Training images that the new model itself predicts, for want of any other."""
+        self._fill_from(spare)
 
     def __len__(self) -> int:
         return sum(map(len, (self.unseen, self.extra, self.left_out, self.seen)))
@@ -160,6 +156,15 @@ class Trials:
         return StepChecks(
             before, self.before.read_network().get_parameter("votes").data, after, network
         )
+
+    def _fill_from(self, training_images: Sequence[Sample]) -> None:
+        """Use `training_images` where too few others show a class, or there are none."""
+        others = self.unseen + self.extra
+        is_scarce = any(sum(c in s.present for s in others) < FEW_IMAGES for c in self.taught)
+        if is_scarce and len(self.trained) > 1 and self._checks:
+            self.left_out = sample_for_review(training_images, FOLDED_IMAGES)
+        elif not others:
+            self.seen = sample_for_review(training_images)
 
     def _renumbered(self, split: Split, taught: Collection[int]) -> Split:
         """`split` with the model's ids. It labels the classes `taught` and those that it shows."""
