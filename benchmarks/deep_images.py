@@ -18,7 +18,7 @@ from PIL import Image
 import foreseg
 from foreseg.data import Sample, open_train_and_val
 from foreseg.data.mask_files import encode_mask
-from foreseg.data.readers.looks import spaced
+from foreseg.runtime.grouping import spaced
 
 HOT_SHARE = 1 / 2000
 CASES = [

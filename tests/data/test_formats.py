@@ -146,9 +146,14 @@ def test_coco_panoptic(tmp_path):
         "train/a.png": photo(),
     }
     expected = scene(1, 2, 1, dtype=int)
-    assert_reads(write(tmp_path, files), PETS, np.where(expected, expected, IGNORE))
+    assert_reads(write(tmp_path, files), PETS, expected)
+    write(tmp_path, {"foreseg.yaml": "ignore: [unlabelled]"})
+    assert_reads(tmp_path, PETS, np.where(expected, expected, IGNORE))
+    whole = np.where(expected == 1, 0, 2)
+    write(tmp_path, {"annotations/panoptic_train/a.png": colours[whole], "foreseg.yaml": ""})
+    assert_reads(tmp_path, PETS, np.where(whole, whole, IGNORE))
     write(tmp_path, {"foreseg.yaml": "rename: {unlabelled: background}"})
-    assert_reads(tmp_path, PETS, expected)
+    assert_reads(tmp_path, PETS, whole)
 
 
 def pickled():
@@ -183,6 +188,17 @@ def test_yolo_s_file_says_which_images_are_in_which_split(tmp_path, val):
     write(tmp_path, {"data.yaml": yaml, "b.txt": "./images/test/1.jpg"})
     for data in tmp_path, tmp_path / "data.yaml":
         assert (names_in(data, "train"), names_in(data, "val")) == (["site/0"], ["1"])
+
+
+@pytest.mark.parametrize("text", ["A photo of 2 cats", "P0: 7.2 0 6 1 2", "# Compatible with VOC"])
+def test_a_text_that_is_named_after_an_image_need_not_be_yolo_s(tmp_path, text):
+    files = {"rgb/a.jpg": photo(), "drawn/a.png": scene(1), "notes/a.txt": text}
+    assert_reads(write(tmp_path, files), ["cat"], scene(1), names=["cat"])
+
+
+def test_yolo_without_a_list_counts_the_given_names_from_0(tmp_path):
+    write(tmp_path, {"images/a.jpg": photo(), "labels/a.txt": line(1, 0)})
+    assert_reads(tmp_path, PETS, scene(2), names=PETS)
 
 
 def test_a_first_class_called_label_is_no_heading(tmp_path):

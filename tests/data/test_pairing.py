@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from data.making import CLASSES, assert_reads, names_in, notes, photo, plain, refusal, scene, write
+from data.making import (
+    CLASSES,
+    answers,
+    assert_reads,
+    names_in,
+    notes,
+    photo,
+    plain,
+    refusal,
+    scene,
+    write,
+)
 
 from foreseg.data import open_split
 from foreseg.data.dataset import scan_dataset
@@ -100,9 +111,9 @@ def test_a_pattern_gives_splits_and_classes(tmp_path):
 
 def test_a_pattern_joins_the_masks_of_single_objects(tmp_path):
     files = {"7f/images/7f.png": photo(), "7f/masks/c0.png": FIRST, "7f/masks/9e.png": SECOND}
-    assert "no labels" in refusal(write(tmp_path, files))
-    write(tmp_path, {"foreseg.yaml": "masks: '{id}/masks/*.png'"})
-    assert_reads(tmp_path, ["nucleus"], scene(1, 1), names=["nucleus"])
+    for yaml in *answers(write(tmp_path, files)), "masks: '{id}/masks/*.png'":
+        write(tmp_path, {"foreseg.yaml": yaml})
+        assert_reads(tmp_path, ["nucleus"], scene(1, 1), names=["nucleus"])
 
 
 @pytest.mark.parametrize(
@@ -161,6 +172,34 @@ def test_lists_of_any_name_divide_the_images(tmp_path, lists):
     laid_out(tmp_path, "rgb/{n}.jpg", "ids/{n}.png", **lists)
     assert_reads(tmp_path, PETS, MASKS[0], MASKS[2])
     assert notes(tmp_path) == "ids/{id}.png is taken as the mask of rgb/{id}.jpg."
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"metadata.csv": ',file,set\n1,2.jpg,valid\n2,"3.jpg",train\n3,1.jpg,train'},
+        {"splits.json": {"train": [1, 3], "val": ["2.jpg"], "seed": 1}},
+    ],
+)
+def test_a_table_divides_the_images(tmp_path, table):
+    assert_reads(laid_out(tmp_path, "rgb/{n}.jpg", "ids/{n}.png", **table), PETS, *MASKS[::2])
+    write(tmp_path, {"old.csv": "1,val\n2,train\n3,train"})
+    assert "divide the images differently" in refusal(tmp_path)
+
+
+def test_a_list_may_name_sequences(tmp_path):
+    lists = {"sets/train.txt": "clip1\nclip3", "sets/val.txt": "clip2"}
+    laid_out(tmp_path, "images/clip{n}/0.jpg", "masks/clip{n}/0.png", **lists)
+    assert_reads(tmp_path, PETS, *MASKS[::2])
+
+
+@pytest.mark.parametrize("lists", ["", "ImageSets/Main/{}.txt", "{}_list.txt"])
+def test_voc_s_layout_without_its_lists_is_divided_as_any_other(tmp_path, lists):
+    for n, split in enumerate(["train", "val"]):
+        name = str(n) if lists else f"{split}/{n}"
+        files = {f"JPEGImages/{name}.jpg": photo(n), f"SegmentationClass/{name}.png": MASKS[n]}
+        write(tmp_path, files | ({lists.format(split): name} if lists else {}))
+    assert_reads(write(tmp_path, {"classes.txt": CLASSES}), PETS, MASKS[0])
 
 
 def test_every_file_is_used_or_named_and_a_folder_of_frames_is_one_line(tmp_path):

@@ -17,7 +17,7 @@ from data.making import (
 )
 from data.test_shapes import CAT, SQUARE, coco, labelme, line
 
-from foreseg.data import open_split
+from foreseg.data import IGNORE, open_split
 
 PETS = ("cat", "dog")
 FIRST, SECOND = scene(255), scene(0, 255)
@@ -54,6 +54,11 @@ def drawn(root):
             {"masks/21.png": scene(1), "classes.txt": CLASSES, "labels.txt": "background\ndog"},
             ["cat background", "dog background"],
         ),
+        (
+            {"masks/21.png": scene(1, 2), "other/21.png": scene(2, 1), "classes.txt": CLASSES},
+            ["cat dog", "dog cat"],
+        ),
+        ({"masks/21.png": scene(255, 128), "classes.txt": CLASSES}, ["dog cat"]),
         ({"masks/21.png": FIRST, "classes.txt": "0 cat"}, ["cat background", "background cat"]),
         (
             {"masks/21.png": SECOND, "21_training.json": labelme(SQUARE)} | CAT_ONLY,
@@ -75,6 +80,12 @@ def drawn(root):
 def test_each_answer_reads_one_set_of_labels(tmp_path, files, expected):
     write(tmp_path, files | {"images/21_training.tif": photo()})
     assert sorted(outcomes(tmp_path, drawn)) == sorted(expected)
+
+
+def test_a_picture_beside_the_images_does_not_hide_the_masks_elsewhere(tmp_path):
+    files = {"Data/1.jpg": photo(), "Data/1_superpixels.png": FIRST, "Part1/1_lesion.png": SECOND}
+    found = outcomes(write(tmp_path, files | CAT_ONLY), drawn)
+    assert sorted(found) == ["background cat", "cat background", "cat cat"]
 
 
 def test_masks_side_by_side_may_be_classes(tmp_path):
@@ -169,6 +180,48 @@ def test_a_numbered_list_may_give_black_to_the_class(tmp_path, mask, listed):
     assert drawn(plain(tmp_path, mask, classes=listed)) == "cat background"
 
 
+def test_masks_that_are_mostly_white_may_be_inverted(tmp_path):
+    advice = notes(plain(tmp_path, 255 - FIRST, classes="background\ncat")).split("`")[1]
+    assert drawn(write(tmp_path, {"foreseg.yaml": advice})) == "cat background"
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("VOC2012/JPEGImages/2007_000032.jpg", "VOC2012/SegmentationClass/2007_000032.png"),
+        ("leftImg8bit/a_leftImg8bit.png", "gtFine/a_gtFine_labelTrainIds.png"),
+        ("images/a.jpg", "annotations/binary/a.png"),
+    ],
+)
+@pytest.mark.parametrize("value", [1, 255])
+def test_a_given_name_beats_a_benchmark_s_and_a_folder_s(tmp_path, image, mask, value):
+    write(tmp_path, {image: photo(), mask: scene(value)})
+    assert_reads(tmp_path, ["crack"], scene(1), names=["crack"])
+
+
+def test_given_names_that_do_not_apply_are_not_dropped_in_silence(tmp_path):
+    assert "which it calls cat, dog" in notes(plain(tmp_path, scene(1)), ["crack"])
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ("background: 0\ndog: 2\ncat: 1", "cat dog"),
+        ("background 0\ndog 2\ncat 1", "cat dog"),
+        ("0 background 0 0 0\n1 cat 9 0 0\n2 dog 0 9 0", "cat dog"),
+        ("background:::\ncat:::\ndog:::", "cat dog"),
+        ("background\nzone 2\nzone 1", "zone 2 zone 1"),
+    ],
+)
+def test_ids_and_colours_in_a_list_are_no_part_of_the_names(tmp_path, listed, expected):
+    assert drawn(plain(tmp_path, scene(1, 2), classes=listed)) == expected
+
+
+def test_nan_in_a_mask_is_ignored(tmp_path):
+    plain(tmp_path, scene(1, np.nan, dtype=np.float32), suffix=".tif")
+    assert_reads(tmp_path, PETS, scene(1, IGNORE, dtype=int))
+
+
 def test_own_masks_in_a_folder_called_voc_do_not_get_its_classes(tmp_path):
     write(tmp_path / "VOC2007", {"JPEGImages/a.jpg": photo(), "SegmentationClass/a.png": scene(1)})
     assert "nothing names them" in refusal(tmp_path)
@@ -181,6 +234,9 @@ def test_own_masks_in_a_folder_called_voc_do_not_get_its_classes(tmp_path):
         ("classes.csv", "name,color\ncat,#fa3253\ndog,#32B7FA"),
         ("legend.csv", 'class;RGB\ncat;"(250, 50, 83)"\ndog;50 183 250'),
         ("label_colors.txt", "0 0 0 background\n250 50 83\tcat\n50 183 250\tdog"),
+        ("classes.csv", "name,hex\ncat,FA3253\ndog,32b7fa"),
+        ("classes.csv", "cat,250,50,83\ndog,50,183,250"),
+        ("classes.txt", "1 cat #fa3253\n2 dog (50, 183, 250)"),
     ],
 )
 def test_colour_tables_of_any_name(tmp_path, name, text):

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from foreseg.data.disk import read_lines
@@ -32,9 +33,22 @@ _HEADINGS = {
     "blue": "b|blue",
     "colour": r"((hex|rgb)[ _]?)?colou?r([ _]?(hex|rgb|code))?|hex|rgb",
 }
-_NUMBERED = re.compile(r"(-?\d{1,9})(?:\s*[:,;=]\s*|[.)]?\s+)(.+)")
-_CVAT = re.compile(r"(.+?):\s*(\d+),\s*(\d+),\s*(\d+)\s*(?::.*)?")
-_COLOUR_FIRST = re.compile(r"(\d{1,3})\s+(\d{1,3})\s+(\d{1,3})\s+(.+)")
+_ID, _NAME, _GAP = r"(?P<id>-?\d{1,9})", r"(?P<name>.{1,999}?)", r"(?:\s*[:,;=]\s*|[.)]?\s+)"
+_RGB = r"(?P<colour>#[0-9a-fA-F]{6}|[(\[]?\d{1,3}[,\s]+\d{1,3}[,\s]+\d{1,3}[)\]]?)"
+_CVAT = re.compile(rf"{_NAME}:\s*(?:{_RGB}\s*(?::.*)?|::)")
+_COLOUR_FIRST = re.compile(_RGB + _GAP + _NAME)
+_NUMBERED = re.compile(_ID + _GAP + _NAME)
+_ID_LAST = re.compile(_NAME + _GAP + _ID)
+_LINE_FORMS = (
+    _CVAT,
+    re.compile(_ID + _GAP + _RGB + _GAP + _NAME),
+    _COLOUR_FIRST,
+    re.compile(_ID + _GAP + _NAME + _GAP + _RGB),
+    re.compile(_NAME + _GAP + _RGB),
+    _NUMBERED,
+    _ID_LAST,
+)
+"""A list without headings has the first of these that fits all its lines, or else bare names."""
 
 NumberedLines = list[tuple[int, str]]
 
@@ -59,7 +73,7 @@ def find_class_lists(files: list[Path], names_are_given: bool) -> list[Path]:
 
 
 def read_class_list(path: Path) -> LabelMap:
-    """Bare names, numbered names, CVAT's label map, or a table with headings."""
+    """A table with headings, or a line for each class: its name, and perhaps its id and colour."""
     lines = read_lines(path, MAX_TABLE_BYTES)
     label_map = _read_table(path, lines) or _read_list(path, lines)
     if not label_map.names:
@@ -69,21 +83,24 @@ def read_class_list(path: Path) -> LabelMap:
 
 def _read_list(path: Path, lines: NumberedLines) -> LabelMap:
     texts = [text for _, text in lines]
-    is_cvat = path.name.lower() == "labelmap.txt" and any("::" in text for text in texts)
-    if is_cvat or any(map(_CVAT.fullmatch, texts)):
-        return LabelMap.of(path, _read_cvat(path, lines))
-    if texts and all(map(_COLOUR_FIRST.fullmatch, texts)):
-        return LabelMap.of(path, _read_cvat(path, [(n, _name_first(text)) for n, text in lines]))
     if len(texts) > 1 and _is_heading(path, *texts[:2]):
         del texts[0]
-    numbered = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
-    if len(numbered) == len(texts):
-        return LabelMap.of(path, ((int(match[1]), match[2]) for match in numbered))
+    for form in _LINE_FORMS if texts else ():
+        rows = [match.groupdict() for match in takewhile(bool, map(form.fullmatch, texts)) if match]
+        # "zone 1" and "zone 2" are names, unless the background has a number too.
+        has_background = any(is_background(row["name"]) for row in rows)
+        is_spelt_out = all(re.search("[:,;=\t]", text) for text in texts)
+        if len(rows) == len(texts) and (form is not _ID_LAST or has_background or is_spelt_out):
+            is_in_order = form in (_CVAT, _COLOUR_FIRST) or is_background(rows[0]["name"])
+            return LabelMap.of(path, _codes(path, rows, is_in_order))
+    if any(text.endswith("::") or _CVAT.fullmatch(text) for text in texts):
+        number, text = next(line for line in lines if not _CVAT.fullmatch(line[1]))
+        raise ForesegError(f"{path}, line {number}: {text!r} is not `name:red,green,blue::`.")
     if path.suffix.lower() == ".csv" and any(re.search("[,;\t]", text) for text in texts):
         raise ForesegError(f"{path}: has no headings. Make its first line `id,name`.")
     if len(texts) == 1:
         texts = [name.strip() for name in texts[0].split(",")]
-    if texts[0] == VOID_NAME:  # LabelMe's list counts from -1
+    if texts[:1] == [VOID_NAME]:  # LabelMe's list counts from -1
         return LabelMap.of(path, enumerate(texts, start=-1))
     return LabelMap.in_order(path, texts)
 
@@ -97,17 +114,15 @@ def _is_heading(path: Path, first: str, second: str) -> bool:
     )
 
 
-def _name_first(text: str) -> str:
-    return _COLOUR_FIRST.sub(r"\4:\1,\2,\3", text)
-
-
-def _read_cvat(path: Path, lines: NumberedLines) -> Iterator[tuple[int, str]]:
-    for index, (number, text) in enumerate(lines):
-        match = _CVAT.fullmatch(text)
-        if not match or max(colour := [int(level) for level in match.groups()[1:]]) > 255:
-            raise ForesegError(f"{path}, line {number}: {text!r} is not `name:red,green,blue::`.")
-        yield index, match[1].strip()
-        yield colour_code(*colour), match[1].strip()
+def _codes(path: Path, rows: list[dict[str, str]], is_in_order: bool) -> Iterator[tuple[int, str]]:
+    for index, row in enumerate(rows):
+        name = row["name"].strip()
+        if "id" in row or is_in_order:
+            yield int(row.get("id", index)), name
+        if colour := row.get("colour"):
+            if (code := parse_colour(colour)) is None:
+                raise ForesegError(f"{path}: the colour of {name!r}, {colour}, goes beyond 255.")
+            yield code, name
 
 
 def _read_table(path: Path, lines: NumberedLines) -> LabelMap | None:
@@ -138,7 +153,7 @@ def _read_rows(
                 colour = (_parse_int(row[channel]) for channel in ("red", "green", "blue"))
                 yield colour_code(*colour), row["name"]
             elif "colour" in row:
-                if (code := parse_colour(row["colour"])) is not None:
+                if code := parse_colour(row["colour"]) or parse_colour(f"#{row['colour']}"):
                     yield code, row["name"]
                 elif "id" not in row:
                     raise ValueError(row["colour"])
@@ -161,7 +176,7 @@ def _parse_int(text: str) -> int:
 def parse_colour(text: str) -> int | None:
     if match := re.fullmatch(r"#([0-9a-fA-F]{6})", text):
         return colour_code(*bytes.fromhex(match[1]))
-    match = re.fullmatch(r"[(\[]?(\d{1,3})[, ]+(\d{1,3})[, ]+(\d{1,3})[)\]]?", text)
+    match = re.fullmatch(r"[(\[]?(\d{1,3})[,\s]+(\d{1,3})[,\s]+(\d{1,3})[)\]]?", text)
     if match and max(levels := [int(level) for level in match.groups()]) <= 255:
         return colour_code(*levels)
     return None

@@ -15,6 +15,7 @@ from foreseg.data.raster import Raster, StoredImage, usual_colours
 from foreseg.data.sample import RgbImage, Sample, Split
 from foreseg.errors import ForesegError
 from foreseg.runtime.console import log
+from foreseg.runtime.grouping import spaced
 from foreseg.runtime.threads import map_ahead
 
 _MEASURED_IMAGES = 64
@@ -89,7 +90,7 @@ def _with_range(
     if declared.value_range:
         given = ValueRange.like(example, declared.value_range)
         return model.model_copy(update={"value_range": given})
-    chosen = [images[i] for i in _spaced(len(images))]
+    chosen = spaced(images, _MEASURED_IMAGES)
     if model.value_range or model.version_1:
         _check_fit(chosen, model, findings, may_refuse=not model.version_1)
         return model
@@ -105,10 +106,6 @@ def _with_range(
     conversion = model.model_copy(update={"value_range": found})
     _check_fit(chosen, conversion, findings, may_refuse=False)
     return conversion
-
-
-def _spaced(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, _MEASURED_IMAGES)).astype(int).tolist()
 
 
 def _check_fit(

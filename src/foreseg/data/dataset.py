@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from foreseg.data.classes import check_balance
-from foreseg.data.config import DataConfig
+from foreseg.data.config import CONFIG_FILE, DataConfig
 from foreseg.data.conversion import Conversion, Declared
 from foreseg.data.converting import choose_conversion, converted, converted_split
 from foreseg.data.empty_masks import settle_empty_masks
@@ -18,6 +18,7 @@ from foreseg.data.holdout import hold_out
 from foreseg.data.labelling import CheckedSample, Labeller
 from foreseg.data.listing import Entry, Listing
 from foreseg.data.mask_stats import open_stats_cache
+from foreseg.data.names import loose_key
 from foreseg.data.readers import list_folder
 from foreseg.data.readers.folder import open_folder
 from foreseg.data.readers.python import Pairs, list_pairs
@@ -159,6 +160,7 @@ def scan_dataset(
         split = _split_to_score(listing, config) if wanted == "scored" else wanted
         entries = listing.entries if split == "test" else _without_test_split(listing, findings)
         scan.classes, scan.checked = labeller.label(entries)
+        _check_names_apply(names or (), scan.classes, findings)
         if is_path and not listing.exact_edges:
             scan.checked = settle_empty_masks(scan.checked, config, scan.source, findings)
         for item in scan.checked:
@@ -176,6 +178,14 @@ def scan_dataset(
         if not findings.problems and not is_empty:
             check_balance(scan.pixels(), scan.classes, scan.source, findings)
     return scan
+
+
+def _check_names_apply(names: Sequence[str], classes: Sequence[str], findings: Findings) -> None:
+    if names and classes[1:] and not {*map(loose_key, names)} & {*map(loose_key, classes)}:
+        findings.warnings.append(
+            f"--classes does not name this data's classes, which it calls {some(classes[1:])}. "
+            f"`rename` in {CONFIG_FILE} changes them."
+        )
 
 
 def _convert(scan: DatasetScan, model: Conversion, config: DataConfig) -> None:

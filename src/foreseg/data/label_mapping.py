@@ -4,6 +4,7 @@ The same value means different things in different data: 255 is void in VOC and 
 binary mask. So the mapping is decided once for all masks that share a label map, not per file.
 """
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -159,6 +160,8 @@ class CodeAssigner:
         """Complete a missing or ambiguous label map from the codes that occur in the masks."""
         classes = distinct(filter(is_foreground, names.values()))
         nonzero = self.codes - {0, COLOUR}
+        if self.label_map.positional or not names:
+            self._check_not_spread(classes or self.given_names)
         if classes or self.given_names:  # unnamed greys may be anti-aliasing, which is tested later
             nonzero -= set(range(32, 255)) - names.keys()
         is_binary = nonzero and nonzero <= _WHITES | {_ON}
@@ -169,6 +172,7 @@ class CodeAssigner:
             self.findings.assumptions.append(
                 f"The masks are binary: 0 is background and 255 (white) is {name!r}."
             )
+            self._check_not_inverted(name)
             return {0: BACKGROUND_NAME} | dict.fromkeys(nonzero, name)
         if not names:
             names = self._from_given_names()
@@ -181,6 +185,30 @@ class CodeAssigner:
             names = {0: BACKGROUND_NAME} | names
         self._check_white(names)
         return names | ({_ON: self._only_class(classes)} if _ON in self.codes else {})
+
+    def _check_not_spread(self, classes: list[str]) -> None:
+        """Ids that were spread over the greys to be seen, as 0, 128 and 255, need numbering."""
+        greys = sorted(self.codes - {0})
+        if 1 < len(classes) == len(greys) < 31 < greys[0] and greys[-1] <= 255:
+            raise question(
+                f"{self.where}: the masks hold {some(greys, 12)}, and nothing says which is which.",
+                {
+                    "if the classes go from dark to bright; otherwise swap the names": {
+                        "classes": {0: BACKGROUND_NAME} | dict(zip(greys, classes, strict=True))
+                    }
+                },
+            )
+
+    def _check_not_inverted(self, name: str) -> None:
+        counts = [pair for m in self.masks for pair in zip(m.values, m.counts, strict=True)]
+        black = sum(count for value, count in counts if value in (0, COLOUR))
+        is_indexed = any(mask.kind == "palette" for mask in self.masks)
+        if not is_indexed and 0 < (share := black / sum(count for _, count in counts)) < 0.25:
+            self.findings.warnings.append(
+                f"{name!r} covers {1 - share:.0%} of the pixels. If it is the black part of the "
+                f"masks, put `classes: {json.dumps({0: name, 255: BACKGROUND_NAME})}` in "
+                f"{CONFIG_FILE}."
+            )
 
     def _black_is_a_class(self, names: dict[int, str]) -> dict[int, str] | None:
         """The names of off and on in binary masks, if the list gives 0 to a class."""
@@ -216,8 +244,9 @@ class CodeAssigner:
         if max(ids, default=0) not in (0, len(self.given_names)):
             raise ForesegError(
                 f"{self.where}: the masks hold the ids {some(ids, 12)}, and nothing names them. "
-                "Put a classes.txt in the data's folder, with one name a line from id 0, or give "
-                "a Python data set a `classes` attribute."
+                "Put a classes.txt in the data's folder, with one name a line from id 0, or point "
+                f"to a list of another name with `class_list` in {CONFIG_FILE}. Give a Python data "
+                "set a `classes` attribute."
             )
         names = dict(enumerate([BACKGROUND_NAME, *self.given_names]))
         pairs = some((f"{code} is {name!r}" for code, name in names.items()), 12)

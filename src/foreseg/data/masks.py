@@ -76,8 +76,7 @@ def _tiff_mask(tiff: TiffImage, path: Path) -> RawMask:
     valid = tiff.masked()
     if tiff.no_data == 0:  # what rasterising polygons leaves between them
         notes["A mask declares 0 as no-data, which is read as a label all the same"] = 0.0
-    elif tiff.no_data is not None:
-        valid = both_valid(valid, find_valid(values, tiff.no_data))
+    valid = both_valid(valid, find_valid(values, tiff.no_data or None))
     if valid is not None:
         values = np.where(valid[..., None], values, values.dtype.type(0))
     if (palette := tiff.palette) is not None:

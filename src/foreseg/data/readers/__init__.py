@@ -22,9 +22,10 @@ from foreseg.data.readers import (
 )
 from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.leftovers import account_for_files, no_labels
-from foreseg.data.readers.looks import same_regions, spaced
+from foreseg.data.readers.looks import same_regions
 from foreseg.data.readers.splits import divide
 from foreseg.errors import ForesegError
+from foreseg.runtime.grouping import spaced
 
 Reader = Callable[[Folder], Listing | None]
 

@@ -13,7 +13,8 @@ def read(folder: Folder) -> Listing | None:
     if ending is None:
         return None
     masks, benchmark = folder.with_suffix(ending), _label_map(ending)
-    label_map = folder.label_map_for(masks[0]) or benchmark
+    label_map = folder.label_map_for(masks[0])
+    label_map = label_map or (benchmark if folder.may_have(benchmark) else LabelMap())
     # A list that only repeats the benchmark's classes says nothing of their ids.
     is_repeated = {loose_key(n) for _, n in label_map.names} >= {
         name for _, name in benchmark.names if name != VOID_NAME
@@ -37,7 +38,7 @@ def read(folder: Folder) -> Listing | None:
         )
         return Listing("cityscapes", entries)
     folder.findings.assumptions.append(
-        "Cityscapes has no background, so a background class without pixels is added."
+        "The classes are taken to be Cityscapes', and a background class without pixels is added."
     )
     return Listing("cityscapes", entries, fixed_splits=True, exact_edges=True, has_own_splits=True)
 

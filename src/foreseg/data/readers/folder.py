@@ -17,7 +17,7 @@ from foreseg.data.disk import existing, walk
 from foreseg.data.documents import read_yaml, validated
 from foreseg.data.findings import Findings, Readings, question
 from foreseg.data.images import is_image
-from foreseg.data.names import LabelMap, class_key
+from foreseg.data.names import LabelMap, class_key, is_foreground, loose_key
 from foreseg.data.readers.looks import looks_like_mask
 from foreseg.data.readers.words import Folders, split_folders, tags
 from foreseg.errors import ForesegError
@@ -138,9 +138,13 @@ class Folder:
         return split_folders({self.folders(file) for file in self.files})
 
     @cached_property
+    def image_folders(self) -> set[Folders]:
+        return set(map(self.folders, self.images))
+
+    @cached_property
     def common_folders(self) -> Folders:
         """The folders that hold all the images, such as the one that unzipping adds."""
-        return common_prefix(*{self.folders(file) for file in self.images})
+        return common_prefix(*self.image_folders)
 
     def label_map_for(self, file: Path) -> LabelMap | None:
         """The configured classes, or else the class list nearest above `file`."""
@@ -163,6 +167,11 @@ class Folder:
                 )
             return label_map
         return None
+
+    def may_have(self, benchmark: LabelMap) -> bool:
+        """Whether the classes that the user passed, if any, are among a benchmark's."""
+        given = map(loose_key, filter(is_foreground, self.given_names))
+        return set(given) <= {loose_key(name) for _, name in benchmark.names}
 
     def _find_own_set(self, class_list: Path) -> Folders:
         """The folder of a list that lies in one of several sets, each with masks of its own."""

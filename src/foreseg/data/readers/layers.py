@@ -13,13 +13,12 @@ from foreseg.data.listing import Entry
 from foreseg.data.masks import ANTIALIASED, RawMask, decode_mask, read_mask_file
 from foreseg.data.names import COLOUR, VOID_NAME, class_key, is_background, loose_key
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.looks import spaced
 from foreseg.data.readers.matching import SEPARATOR, Match, words_of
 from foreseg.data.readers.shapes import Rasteriser, Region, Shape
 from foreseg.data.readers.words import SPLITS, tags
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
-from foreseg.runtime.grouping import grouped
+from foreseg.runtime.grouping import grouped, spaced
 
 
 def classes_of(folder: Folder, matches: list[Match]) -> list[str] | None:
@@ -52,13 +51,7 @@ def classes_of(folder: Folder, matches: list[Match]) -> list[str] | None:
         if not (any(is_named) and overlaps) and not are_binary(m.labels.file for m in matches):
             return None
         if declared and not any(is_named) and len(set(names)) == 1:
-            raise folder.ask(
-                f"its masks lie in a folder called {names[0]}.",
-                {
-                    f"they mark the class {name}": {"classes": ["background", name]}
-                    for name in (names[0], *declared[:1])
-                },
-            )
+            return None  # the name that the user gave beats the folder's
         return classes
     return None
 

@@ -1,12 +1,12 @@
 """Accounting for the files that no reader used, and explaining a folder that none can read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
 from foreseg.data.config import CONFIG_FILE
 from foreseg.data.disk import contains_any
-from foreseg.data.findings import counted, summarised
+from foreseg.data.findings import counted, some, summarised
 from foreseg.data.images import is_image
 from foreseg.data.listing import Listing
 from foreseg.data.readers.folder import Folder
@@ -29,11 +29,13 @@ _ADVICE_BY_NAME = {
     r"\.(nii(\.gz)?|nrrd|mha)$": "is a volume. Save each slice and its mask as a PNG file.",
     r"\.(geojson|shp|gpkg)$": f"holds outlines on a map. {_AS_MASKS} `gdal_rasterize` draws them.",
     r"\.(mat|npz|h5|hdf5)$": f"holds arrays. {_AS_MASKS} One .npy file each will do too.",
+    r"\.npy$": "is an array, which is read only as a mask. Save the images as PNG or TIFF.",
 }
 _ADVICE_BY_CONTENT = {
     b'"shape_attributes"': "is from the VGG Image Annotator (VIA). Export the annotations as COCO.",
     b"EncodedPixels": f"holds run lengths, whose order the file does not state. {_AS_MASKS}",
     b'"classTitle"': "is from Supervisely. Export the project as COCO or as masks.",
+    b'"dm_format_version"': 'is from Datumaro. Export it as COCO or as "CVAT for images".',
     b'"annotation_id"': "is Label Studio's JSON-MIN. Export the project as JSON.",
     b"<track ": 'is in "CVAT for video". Export it as "CVAT for images".',
     b"<bndbox>": "holds boxes, not outlines. Export the labels as masks or as COCO.",
@@ -68,6 +70,11 @@ def no_labels(folder: Folder) -> ForesegError:
     """What is in a folder that no reader can read, and what to do about it."""
     config, files = folder.config, [f for f in folder.files if folder.accounted.get(f) != ""]
     suspects = sorted(_label_like(folder, files))
+    if not config.masks and (pattern := _masks_of_objects(folder, suspects)):
+        return folder.ask(
+            "its masks are not named after their images, but their folders are.",
+            {"the masks in one folder together mark one class": {"masks": pattern}},
+        )
     layout = f"the {config.layout} layout" if config.layout else "a known layout"
     if config.images or config.masks:
         layout = f"the files that `images` and `masks` in {CONFIG_FILE} choose"
@@ -88,14 +95,27 @@ def no_labels(folder: Folder) -> ForesegError:
     return ForesegError("\n".join(lines))
 
 
-def _advice(folder: Folder, files: list[Path]) -> Iterable[str]:
-    found: dict[str, Path] = {}
-    for first, *_ in grouped(files, lambda file: (file.parent, file.suffix)).values():
-        for pattern, advice in _ADVICE_BY_NAME.items():
-            if re.search(pattern, first.name, re.IGNORECASE):
-                found.setdefault(advice, first)
-    for file in [file for file in files if file.suffix.lower() in (".json", ".xml", ".csv")][:20]:
-        for marker, advice in _ADVICE_BY_CONTENT.items():
-            if contains_any(file, marker):
-                found.setdefault(advice, file)
-    return (f"{folder.relative(file)} {advice}" for advice, file in found.items())
+def _advice(folder: Folder, files: list[Path]) -> Iterator[str]:
+    """A line for each format that is recognised and not read."""
+    documents = [file for file in files if file.suffix.lower() in (".json", ".xml", ".csv")][:20]
+
+    def advice_on(file: Path) -> str:
+        by_name = (a for p, a in _ADVICE_BY_NAME.items() if re.search(p, file.name, re.IGNORECASE))
+        markers = _ADVICE_BY_CONTENT if file in documents else {}
+        by_content = (a for marker, a in markers.items() if contains_any(file, marker))
+        return next(by_name, "") or next(by_content, "")
+
+    for advice, (first, *others) in grouped(files, advice_on).items():
+        likewise = f" Likewise {some(map(folder.relative, others))}." if others else ""
+        if advice:
+            yield f"{folder.relative(first)} {advice}{likewise}"
+
+
+def _masks_of_objects(folder: Folder, suspects: list[Path]) -> str:
+    """A pattern for masks of any name in a folder that is called after their image."""
+    stems = {file.stem for file in set(folder.images) - set(suspects)}
+    for file in [file for file in suspects if is_image(file)][:1]:
+        for depth, name in enumerate(folders := folder.folders(file)):
+            if name in stems:
+                return "/".join(["**/{id}", *folders[depth + 1 :], f"*{file.suffix}"])
+    return ""

@@ -2,9 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,18 +14,11 @@ from foreseg.data.edges import has_square
 from foreseg.data.images import open_image
 from foreseg.data.masks import decode_mask
 from foreseg.errors import ForesegError
-from foreseg.runtime.grouping import grouped
-
-T = TypeVar("T")
+from foreseg.runtime.grouping import grouped, spaced
 
 _SIDE = 512
 _MOST_VALUES = 4096
 _WORD = re.compile(r"[^\W\d_]+")
-
-
-def spaced(items: Sequence[T], count: int) -> list[T]:
-    """Up to `count` of `items`, evenly spaced from the first to the last."""
-    return [items[int(i)] for i in np.linspace(0, len(items) - 1, min(count, len(items)))]
 
 
 def looks_like_mask(file: Path) -> bool:

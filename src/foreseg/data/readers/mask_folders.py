@@ -86,7 +86,8 @@ def _pair(folder: Folder, roles: dict[Path, str]) -> Pairing:
         masks = rest.get("masks", [])
         if any(_is_drawn_on(each.file) for each in by_looks.get(True, [])):  # not just blank frames
             guessed = by_looks[True]
-    found = match_files(groups, masks + guessed)
+    # What looks like a mask is an image only for masks that no photo fits.
+    found = match_files([groups[:2], groups[2:]], masks + guessed)
     matches = [match for match in map(_as_declared, found) if match]
     paired = _images_of(matches)
     settled = {match.labels.file for match in found} | (_images_of(found) - paired)

@@ -8,7 +8,8 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,9 +24,11 @@ SEPARATOR = re.compile(r"[\s_.-]+")
 
 _HEADS = [re.compile(rf"(?:[^\W\d_]+(?:[\s_.-]+|(?=\d))){{{words}}}") for words in (1, 2)]
 _GLUED_TAIL = re.compile(r"(?<=\d)[^\W\d_]+$")
-_INNER_WORD = re.compile(r"[\s_.-][^\W\d_]+(?=([\s_.-]))")
+_INNER_WORD = re.compile(r"[\s_.-][^\W\d_]+(?=[\s_.-])")
 _WORD_NEXT = re.compile(r"[^\s_.-]*[^\W\d_]|0000$")  # _0000 is nnU-Net's first channel
 _DIGIT = re.compile(r"\d")
+_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
+_ONE_DIGIT = str.maketrans("23456789", "11111111")
 
 Forms = Iterable[tuple[str, str]]
 """The ids that a name may hold, each with the form that the name then has."""
@@ -63,9 +66,12 @@ def candidate(folder: Folder, file: Path) -> Candidate:
 
 
 def match_files(
-    groups: Sequence[list[Candidate]], labels: list[Candidate], *, loosely: bool = True
+    ranks: Sequence[Sequence[list[Candidate]]], labels: list[Candidate], *, loosely: bool = True
 ) -> list[Match]:
-    """The `labels` that have an image. Closer names win, and then the earlier of the `groups`."""
+    """The `labels` that have an image, among `ranks` of groups of images.
+
+    The earlier rank wins, then the closer name, then the earlier group.
+    """
     stems = Counter(each.stem for each in labels)
 
     def no_id(each: Candidate) -> Forms:  # case_1/image.png and case_1/mask.png
@@ -77,15 +83,27 @@ def match_files(
     if loosely:
         tiers += [(_whole, _trimmed), (_loose, _loose), (lambda each: [("", each.stem)], no_id)]
     matches: dict[Path, Match] = {}
-    places = [_places(images, labels) for images in groups]
-    for image_forms, label_forms in tiers:
-        for images, place in zip(groups, places, strict=True):
-            images = [each for each in images if each.file not in matches]
-            own = {each.file for each in images}
-            left = [each for each in labels if each.file not in matches and each.file not in own]
-            if images and left:
-                matches |= _match(images, left, place, image_forms, label_forms)
+    for groups in ranks:
+        sides = [
+            (images, side, _places(images, side))
+            for images in filter(None, groups)
+            for side in _beside_and_apart(labels, images)
+        ]
+        for (image_forms, label_forms), (images, side, place) in product(tiers, sides):
+            if left := [each for each in side if each.file not in matches]:
+                images = [each for each in images if each.file not in matches]
+                own = {each.file for each in images}
+                if images and (left := [each for each in left if each.file not in own]):
+                    matches |= _match(images, left, place, image_forms, label_forms)
     return _consistent([matches[each.file] for each in labels if each.file in matches])
+
+
+def _beside_and_apart(
+    labels: list[Candidate], images: list[Candidate]
+) -> Iterable[list[Candidate]]:
+    """Labels that lie among the images share all their folders, which others need not."""
+    folders = {each.folders for each in images}
+    return grouped(labels, lambda each: each.folders in folders).values()
 
 
 def _match(
@@ -97,8 +115,9 @@ def _match(
 ) -> dict[Path, Match]:
     index = defaultdict(list)
     for image in images:
+        words, _ = place(image.folders)
         for key, form in image_forms(image):
-            index[place(image.folders)[0], key].append((image, form))
+            index[words, key].append((image, form))
     matches = {}
     for each in labels:
         words, names = place(each.folders)
@@ -155,24 +174,27 @@ def _trimmed(each: Candidate) -> Forms:
 def _loose(each: Candidate) -> Forms:
     """Longest id first, whatever its separators and leading zeros."""
     forms = [(each.stem, PLAIN), *sorted(_forms(each.stem), key=lambda pair: -len(pair[0]))]
-    return [
-        (re.sub(r"(?<!\d)0+(?=\d)", "", SEPARATOR.sub("_", class_key(core))), form)
-        for core, form in forms
-    ]
+    return ((_ZEROS.sub("", SEPARATOR.sub("_", class_key(core))), form) for core, form in forms)
 
 
 def _forms(stem: str) -> Iterator[tuple[str, str]]:
     """`stem` without words at its end, at its start or inside. A number belongs to the id."""
+    ids, inner_words = _cuts(stem.translate(_ONE_DIGIT))
+    for start, end in ids:
+        yield stem[start:end], stem[:start] + PLAIN + stem[end:]
+    for start, end in inner_words:
+        yield stem[:start] + stem[end:], f"*{stem[start : end + 1]}*"
+
+
+@lru_cache(4096)
+def _cuts(stem: str) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """The spans that may be the id, and those of inner words. Numbered names share them."""
     gaps = list(SEPARATOR.finditer(stem))[:-4:-1]
     ends = [g.start() for g in gaps if _WORD_NEXT.match(stem, g.end())]
     ends += [glued.start() for glued in _GLUED_TAIL.finditer(stem)]
     starts = [head.end() for pattern in _HEADS if (head := pattern.match(stem))]
-    for start in (0, *starts):
-        for end in (len(stem), *ends)[start == 0 :]:
-            if start < end:
-                yield stem[start:end], stem[:start] + PLAIN + stem[end:]
-    for word in _INNER_WORD.finditer(stem):
-        yield stem[: word.start()] + stem[word.end() :], f"*{word[0]}{word[1]}*"
+    spans = [(start, end) for start in (0, *starts) for end in (len(stem), *ends) if start < end]
+    return spans[1:], [word.span() for word in _INNER_WORD.finditer(stem)]
 
 
 def _places(

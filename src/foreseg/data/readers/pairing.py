@@ -28,7 +28,7 @@ def mask_entry(name: str, split: str, image: Path, mask: Path, label_map: LabelM
 def match_by_name(folder: Folder, images: list[Path], labels: list[Path]) -> list[Match]:
     """The `labels` that are named exactly as one of `images`."""
     first, second = ([candidate(folder, file) for file in files] for files in (images, labels))
-    return match_files([first], second, loosely=False)
+    return match_files([[first]], second, loosely=False)
 
 
 def decided(folder: Folder, matches: list[Match], labels: list[Path]) -> list[Match]:

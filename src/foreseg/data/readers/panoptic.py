@@ -5,18 +5,21 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from foreseg.data.config import CONFIG_FILE
 from foreseg.data.disk import contains_any
 from foreseg.data.documents import read_json, validated
 from foreseg.data.listing import Entry, Listing
-from foreseg.data.masks import read_mask_file
-from foreseg.data.names import COLOUR, channels
+from foreseg.data.masks import RawMask, decode_mask, read_mask_file
+from foreseg.data.names import BACKGROUND_NAME, COLOUR, channels, class_key
 from foreseg.data.readers.coco import CocoFile, CocoRecord, class_names
 from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
+from foreseg.runtime.grouping import spaced
 
 _UNLABELLED = "unlabelled"
 
@@ -37,19 +40,39 @@ class _PanopticFile(CocoFile):
 
 
 def read(folder: Folder) -> Listing | None:
-    entries = []
     files = [
         f for f in folder.documents(".json") if contains_any(f, b'"segments_info"', whole=True)
     ]
     if not files:
         return None
     folder.refuse_configured_classes("COCO")
-    for file in files:
-        entries += _entries(folder, file, validated(_PanopticFile, read_json(file), file))
+    documents = {file: validated(_PanopticFile, read_json(file), file) for file in files}
+    rest = _name_of_rest(folder, documents)
+    entries = [e for file, found in documents.items() for e in _entries(folder, file, found, rest)]
     return Listing("panoptic", entries)
 
 
-def _entries(folder: Folder, file: Path, document: _PanopticFile) -> list[Entry]:
+def _name_of_rest(folder: Folder, documents: dict[Path, _PanopticFile]) -> str:
+    """Pixels in no segment are gaps where whole scenes are labelled, and else the background."""
+    config = folder.config
+    if _UNLABELLED in map(class_key, [*config.ignore, *config.rename]):
+        return _UNLABELLED
+    written = [(f, each.file_name) for f, found in documents.items() for each in found.annotations]
+    masks = [_segment_ids(decode_mask(_find_segments(folder, *at))) for at in spaced(written, 16)]
+    if not masks or np.mean([np.isin(mask, (0, COLOUR)).mean() for mask in masks]) < 0.5:
+        return _UNLABELLED
+    folder.findings.assumptions.append(
+        "Most pixels are in no segment, so those are background. To leave them out, put "
+        f"`ignore: [{_UNLABELLED}]` in {CONFIG_FILE}."
+    )
+    return BACKGROUND_NAME
+
+
+def _segment_ids(raw: RawMask) -> NDArray[np.integer]:
+    return np.take(raw.palette, raw.values) if raw.palette else raw.values
+
+
+def _entries(folder: Folder, file: Path, document: _PanopticFile, rest: str) -> list[Entry]:
     used = {s.category_id for each in document.annotations for s in each.segments_info}
     names = class_names(file, document, used)
     paths = {image.id: image.file_name for image in document.images}
@@ -61,10 +84,10 @@ def _entries(folder: Folder, file: Path, document: _PanopticFile) -> list[Entry]
                     f"{file}: annotates image id {each.image_id}, which it does not list."
                 )
             mask = _find_segments(folder, file, each.file_name)
-            read_shapes = partial(_read_shapes, mask, each.segments_info, names)
+            read_shapes = partial(_read_shapes, mask, each.segments_info, names, rest)
             yield AnnotatedImage(paths[each.image_id], read_shapes, each.image_id, mask=mask)
 
-    return listed_entries(folder, file, [*names.values(), _UNLABELLED], listed())
+    return listed_entries(folder, file, [*names.values(), rest], listed())
 
 
 def _find_segments(folder: Folder, file: Path, written: str) -> Path:
@@ -80,11 +103,9 @@ def _find_segments(folder: Folder, file: Path, written: str) -> Path:
 
 
 def _read_shapes(
-    mask: Path, segments: list[_Segment], names: dict[int, str], where: str, size: Size
+    mask: Path, segments: list[_Segment], names: dict[int, str], rest: str, where: str, size: Size
 ) -> list[Shape]:
-    raw = read_mask_file(mask, size)
-    values = np.take(raw.palette, raw.values) if raw.palette else raw.values
-    by_id = {0: _UNLABELLED}
+    values, by_id = _segment_ids(read_mask_file(mask, size)), {0: rest}
     for segment in segments:
         if segment.category_id not in names:
             raise ForesegError(

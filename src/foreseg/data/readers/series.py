@@ -3,16 +3,18 @@
 import re
 from pathlib import Path
 
+import numpy as np
+
 from foreseg.data.findings import counted
-from foreseg.data.masks import decode_mask
+from foreseg.data.masks import RawMask, decode_mask
 from foreseg.data.names import class_key
 from foreseg.data.readers.folder import Folder, common_prefix
 from foreseg.data.readers.layers import are_binary
-from foreseg.data.readers.looks import same_regions, spaced
+from foreseg.data.readers.looks import same_regions
 from foreseg.data.readers.matching import SEPARATOR, Candidate, Match
 from foreseg.data.readers.words import SPLIT_WORD, tags
 from foreseg.errors import ForesegError
-from foreseg.runtime.grouping import grouped
+from foreseg.runtime.grouping import grouped, spaced
 
 Series = dict[str, list[Match]]
 """Matches by the pattern that their masks follow."""
@@ -87,11 +89,11 @@ def _spare_series(folder: Folder, series: Series) -> dict[str, str]:
 
     def repeats_main(found: list[Match]) -> bool:
         pairs = [
-            (decode_mask(masks[m.image.file]).values, decode_mask(m.labels.file).values)
+            (decode_mask(masks[m.image.file]), decode_mask(m.labels.file))
             for m in spaced(found, 20)
         ]
-        is_drawn = any(first.min() < first.max() for first, _ in pairs)
-        return is_drawn and all(same_regions(*pair, iou=1) for pair in pairs)
+        is_drawn = any(np.ptp(first.values) for first, _ in pairs)
+        return is_drawn and all(_is_copy(*pair) for pair in pairs)
 
     spare = {}
     has_training = any(m.image.split != "test" for found in flat.values() for m in found)
@@ -109,6 +111,13 @@ def _spare_series(folder: Folder, series: Series) -> dict[str, str]:
             except ForesegError:  # it is reported if that series is chosen
                 continue
     return spare
+
+
+def _is_copy(first: RawMask, second: RawMask) -> bool:
+    """Whether two masks differ only in how they are shown. Other ids are other labels."""
+    if first.kind == second.kind == "ids" and max(first.values.max(), second.values.max()) < 255:
+        return np.array_equal(first.values, second.values)
+    return same_regions(first.values, second.values, iou=1)
 
 
 def _readings(key: str, covers: dict[str, set[Path]]) -> dict[str, dict[str, object]]:

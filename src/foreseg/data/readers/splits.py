@@ -1,12 +1,15 @@
-"""Dividing entries into splits: by declaration, by lists of names, or else by their names."""
+"""Dividing entries into splits: by declaration, by lists or tables, or else by their names."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from foreseg.data.config import CONFIG_FILE
-from foreseg.data.disk import existing, read_lines
+from foreseg.data.disk import contains_any, existing, read_lines
+from foreseg.data.documents import read_json
 from foreseg.data.findings import some
 from foreseg.data.images import is_image
 from foreseg.data.listing import Entry
@@ -17,6 +20,8 @@ from foreseg.errors import ForesegError
 from foreseg.runtime.grouping import grouped
 
 _LIST_SUFFIXES = ".txt", ".csv", ".lst"
+_MAX_TABLES = 20
+"""With more such files than this, they are labels."""
 _SHORT_TRAIN = re.compile(r"(?:(?<=[a-z])Tr|(?i:(?<![a-z])tr))(?![A-Za-z])")  # imagesTr, DUTS-TR
 _USUAL_LIST = re.compile(r"(autosplit_)?(train|val|valid|validation)\.txt", re.IGNORECASE)
 
@@ -32,6 +37,8 @@ def divide(folder: Folder, entries: list[Entry]) -> list[Entry]:
         return entries
     if lists := _find_lists(folder, entries):
         return divide_as_declared(folder, entries, lists, "the lists of splits")
+    if tabled := _divide_by_table(folder, entries):
+        return tabled
     if not any(entry.split for entry in entries):
         named = [split_in(entry.name.rpartition("/")[2]) for entry in entries]
         if all(named) and {"train"} < set(named):
@@ -58,7 +65,8 @@ def divide_as_declared(
                 places.setdefault(path.parts, split)
                 continue
             for key in read_split_list(folder, path, by_key, strict=split != "test"):
-                listed.setdefault(id(by_key[key]), []).append(split)
+                for entry in by_key[key]:
+                    listed.setdefault(id(entry), []).append(split)
     divided = []
     for entry in entries:
         paths = [file.parts for file in (entry.document, *entry.files) if file]
@@ -73,15 +81,18 @@ def divide_as_declared(
     return divided
 
 
-def _by_key(entries: list[Entry]) -> dict[str, Entry]:
-    """Entries by their name, and by their file's name alone where no other has it."""
-    entries = [entry for entry in entries if entry.split != "test"] + [
-        entry for entry in entries if entry.split == "test"
-    ]
-    stems = grouped(entries, lambda entry: class_key(entry.name.rpartition("/")[2]))
-    by_name = {class_key(entry.name): entry for entry in entries[::-1]}
-    by_split = {class_key(f"{entry.split}/{entry.name}"): entry for entry in entries if entry.split}
-    return {stem: found[0] for stem, found in stems.items() if len(found) == 1} | by_name | by_split
+def _by_key(entries: list[Entry]) -> dict[str, list[Entry]]:
+    """What a list may call entries: their folder, a file's name that no other has, or a path."""
+    entries = sorted(entries, key=lambda entry: entry.split != "test")  # so that others win
+    parts = {id(entry): class_key(entry.name).split("/") for entry in entries}
+    by_folder = grouped(entries, lambda entry: "".join(parts[id(entry)][-2:-1]))
+    stems = grouped(entries, lambda entry: parts[id(entry)][-1])
+    return (
+        {name: found for name, found in by_folder.items() if name and len(by_folder) > 1}
+        | {stem: found for stem, found in stems.items() if len(found) == 1}
+        | {class_key(entry.name): [entry] for entry in entries}
+        | {class_key(f"{entry.split}/{entry.name}"): [entry] for entry in entries if entry.split}
+    )
 
 
 def read_split_list(
@@ -153,6 +164,49 @@ def _find_lists(folder: Folder, entries: list[Entry]) -> dict[str, list[Path]]:
         readings = {", ".join(choice.values()): {"splits": choice} for choice in choices}
         raise folder.ask("it has several lists for one split.", readings)
     return lists
+
+
+def _divide_by_table(folder: Folder, entries: list[Entry]) -> list[Entry]:
+    """By a file that gives most images their split, such as metadata.csv or splits.json."""
+    files = [f for f in folder.with_suffix(".csv", ".tsv", ".json") if f not in folder.accounted]
+    if not 0 < len(files) <= _MAX_TABLES:
+        return []
+    by_key, tables = _by_key(entries), {}
+    for file in files:
+        with suppress(ForesegError):  # it is reported as unused
+            splits = _read_table(file, by_key)
+            if len(set(splits.values())) > 1 and 2 * len(splits) > len(entries):
+                tables[file] = splits
+    if not tables:
+        return []
+    (file, splits), *others = tables.items()
+    if rival := next((other for other, found in others if found != splits), None):
+        raise ForesegError(f"{file} and {rival} divide the images differently. Keep one.")
+    folder.use(*tables)
+    folder.findings.assumptions.append(f"The splits are taken from {folder.relative(file)}.")
+    left_out = (own for entry in entries if id(entry) not in splits for own in entry.files)
+    folder.pass_over(left_out, f"Files in no split of {file.name} are left out")
+    return [replace(entry, split=splits[id(entry)]) for entry in entries if id(entry) in splits]
+
+
+def _read_table(file: Path, by_key: dict[str, list[Entry]]) -> dict[int, str]:
+    """The split of each entry, by its `id`, from the column that names the most of them."""
+    if file.suffix.lower() != ".json":
+        rows = [re.split(r'[" ]*[,;\t][" ]*', line.strip('"')) for _, line in read_lines(file)]
+    elif contains_any(file, b'"train') and isinstance(content := read_json(file), dict):
+        lists = {split: names for split, names in content.items() if isinstance(names, list)}
+        rows = [[split, str(name)] for split, names in lists.items() for name in names]
+    else:
+        return {}
+    columns: dict[int, dict[int, str]] = defaultdict(dict)
+    for row in rows:
+        if split := next(filter(SPLIT_WORD.fullmatch, row), ""):
+            for column, cell in enumerate(row):
+                if cell.strip() and cell != split and (key := _key_in(cell, by_key)):
+                    columns[column] |= dict.fromkeys(map(id, by_key[key]), split_in(split))
+    # Of equals, a column of numbers loses: it may only count the rows.
+    texts = Counter(n for row in rows for n, cell in enumerate(row) if not cell.isdecimal())
+    return columns[max(columns, key=lambda n: (len(columns[n]), texts[n]), default=0)]
 
 
 def _check_not_pooled(folder: Folder, entries: list[Entry]) -> None:

@@ -5,23 +5,17 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import decode_mask
-from foreseg.data.names import (
-    BACKGROUND_NAME,
-    VOID_NAME,
-    LabelMap,
-    class_key,
-    colour_code,
-    is_foreground,
-)
+from foreseg.data.names import BACKGROUND_NAME, VOID_NAME, LabelMap, class_key, colour_code
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.looks import spaced
 from foreseg.data.readers.pairing import mask_entry, without_labels
 from foreseg.data.readers.splits import read_split_list
 from foreseg.data.readers.words import split_in
 from foreseg.errors import ForesegError
-from foreseg.runtime.grouping import grouped
+from foreseg.runtime.grouping import grouped, spaced
 
 _CLASSES = (
     "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "
@@ -34,10 +28,10 @@ _AUGMENTED_MASKS = "SegmentationClassAug"
 
 def read(folder: Folder) -> Listing | None:
     roots = {
-        Path(*file.parts[:depth])
-        for file in {image.parent for image in folder.images}
-        for depth, part in enumerate(file.parts)
-        if part in (*_MASKS, _AUGMENTED_MASKS) and depth >= len(folder.root.parts)
+        folder.root.joinpath(*folders[:depth])
+        for folders in folder.image_folders
+        for depth, name in enumerate(folders)
+        if name in (*_MASKS, _AUGMENTED_MASKS)
     }
     if not (all_roots := roots):
         return None
@@ -51,10 +45,13 @@ def read(folder: Folder) -> Listing | None:
     folder.pass_over(
         inside - folder.accounted.keys(), "Other pictures in the VOC layout are left out"
     )
+    has_lists = any(voc_root.lists for voc_root in voc_roots)
     if folder.named("labelmap.txt"):
-        return Listing("cvat", entries, has_own_splits=True)
+        return Listing("cvat", entries, has_own_splits=has_lists)
     is_pascal = all(voc_root.label_map is _PASCAL for voc_root in voc_roots)
-    return Listing("voc", entries, is_pascal, exact_edges=is_pascal, has_own_splits=True)
+    return Listing(
+        "voc", entries, is_pascal, exact_edges=is_pascal, has_own_splits=is_pascal or has_lists
+    )
 
 
 def _colour(index: int) -> int:
@@ -88,6 +85,7 @@ class _VocRoot:
                 'export again with "Save images".'
             )
         self.label_map = folder.label_map_for(root / "_") or self._default_label_map()
+        self.lists = self._find_lists()
 
     def _files(self, name: str) -> dict[str, list[Path]]:
         return grouped(self.folder.images_in(self.root / name), lambda f: class_key(self._name(f)))
@@ -98,15 +96,19 @@ class _VocRoot:
 
     def _default_label_map(self) -> LabelMap:
         """People put their own classes in VOC's layout, so the layout alone proves nothing."""
-        if all(re.fullmatch(r"(20\d\d_)\d{6}", key) for key in self.masks | self.augmented):
+        masks, fits = self.augmented | self.masks, self.folder.may_have(_PASCAL)
+        is_numbered = all(re.fullmatch(r"20\d\d_\d{6}", key) for key in masks)
+        if is_numbered and fits:
             return _PASCAL
         is_called_voc = re.fullmatch(r"voc(devkit|\d{4})?", self.root.absolute().name.lower())
-        given = filter(is_foreground, self.folder.given_names)
-        if not is_called_voc or not set(map(class_key, given)) <= set(_CLASSES.split()):
+        if not (is_numbered or (is_called_voc and fits)):
             return LabelMap()
-        masks = spaced([files[0] for files in (self.augmented | self.masks).values()], 8)
-        if not any((decode_mask(mask).values == 255).any() for mask in masks):
-            return LabelMap()  # PASCAL's objects have a void rim
+        examples = spaced([files[0] for files in masks.values()], 8)
+        ids = {int(value) for mask in examples for value in np.unique(decode_mask(mask).values)}
+        # PASCAL's objects have a void rim. Names that cannot cover its ids are misspelt.
+        named = 0 if fits else len(self.folder.given_names)
+        if 255 not in ids or max(ids - {255}, default=0) <= named:
+            return LabelMap()
         self.folder.findings.assumptions.append(
             f"{self.root} has no classes.txt, so its classes are taken to be PASCAL VOC's."
         )
@@ -135,10 +137,11 @@ class _VocRoot:
             if len(files) > 1:
                 raise ForesegError(f"{files[0]}: has the same name as {files[1]}. Keep one.")
         name = unicodedata.normalize("NFC", self.prefix + self._name(images[0]))
+        if not (split or self.lists or self.label_map is _PASCAL):
+            split = self.folder.parse(images[0]).split
         return mask_entry(name, self.split or split, images[0], masks[0], self.label_map)
 
-    def _splits(self) -> dict[str, list[str]]:
-        labelled = self.masks | self.augmented
+    def _find_lists(self) -> dict[str, Path]:
         lists = {
             split: file
             for file in self.folder.with_suffix(".txt")
@@ -157,8 +160,14 @@ class _VocRoot:
         self.folder.use(*(f for f in self.folder.named("default.txt") if self.root in f.parents))
         if self.label_map is _PASCAL:
             lists.pop("test", None)  # its labels are not public
-        splits = {split: read_split_list(self.folder, f, labelled) for split, f in lists.items()}
-        if self.augmented and not augmented:
+        return lists
+
+    def _splits(self) -> dict[str, list[str]]:
+        labelled = self.masks | self.augmented
+        splits = {s: read_split_list(self.folder, file, labelled) for s, file in self.lists.items()}
+        if self.augmented and not any(
+            f.name.lower() in _AUGMENTED_LISTS for f in self.lists.values()
+        ):
             self.folder.findings.assumptions.append(
                 f"There is no train_aug.txt, so train is all of {_AUGMENTED_MASKS} outside val."
             )

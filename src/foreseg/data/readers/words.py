@@ -19,7 +19,7 @@ _KEYWORDS = {
     "train": "train training",
     "val": "val valid validation",
     "test": "test testing",
-    "images": "images image img imgs jpegimages photos leftimg bit",
+    "images": "images image img imgs jpegimages photos",
     "masks": "masks mask labels label annotations annotation annot ann gt groundtruth truth "
     "seg segmentation segmentations targets",
     "": "dir set",
@@ -31,7 +31,7 @@ _KEYWORD = re.compile("|".join(sorted(_KEYWORD_TAGS, key=len, reverse=True)))
 @cache
 def tags(name: str) -> frozenset[str]:
     """The split and role in a name such as train_masks. Empty if it has other words."""
-    letters = re.sub(r"[\s_-]|20\d\d|(?<=leftimg)8", "", name.lower())
+    letters = re.sub(r"[\s_-]|20\d\d", "", name.lower())
     if _KEYWORD.sub("", letters):
         return frozenset()
     return frozenset(_KEYWORD_TAGS[word] for word in _KEYWORD.findall(letters))

@@ -11,10 +11,11 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from foreseg.data.class_lists import CLASS_LISTS
 from foreseg.data.config import ClassNames, NameList, label_map_of
-from foreseg.data.disk import read_lines
+from foreseg.data.disk import read_lines, read_text
 from foreseg.data.documents import read_yaml, validated
 from foreseg.data.findings import some
 from foreseg.data.listing import Entry, Listing
+from foreseg.data.names import LabelMap, is_foreground
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.matching import Match
@@ -25,7 +26,7 @@ from foreseg.data.readers.words import SPLITS, Folders, tags
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError
 from foreseg.runtime.cache import digest
-from foreseg.runtime.grouping import grouped
+from foreseg.runtime.grouping import grouped, spaced
 
 
 class _DataYaml(BaseModel):
@@ -42,6 +43,8 @@ def read(folder: Folder) -> Listing | None:
     images = [file for file in images if folder.parse(file).role == "images"] or images
     texts = [file for file in folder.with_suffix(".txt") if file.name.lower() not in CLASS_LISTS]
     matches = match_by_name(folder, images, texts) if texts else []
+    by_folder = grouped(matches, lambda match: match.labels.folders).values()
+    matches = [m for own in by_folder if _are_labels(folder, own) for m in own]
     if not matches:
         return None
     labels = [file for file in texts if folder.parse(file).role == "masks"]
@@ -74,6 +77,17 @@ def read(folder: Folder) -> Listing | None:
     return Listing("yolo", entries)
 
 
+def _are_labels(folder: Folder, matches: list[Match]) -> bool:
+    """Captions, notes and calibrations are named after their images too, but start with a word."""
+    if folder.config.layout:
+        return True
+    try:
+        texts = [read_text(match.labels.file) for match in spaced(matches, 8)]
+    except ForesegError:  # it is reported when it is drawn
+        return True
+    return not all(re.match(r"[\s#]*[^\W\d]", text) for text in texts)
+
+
 def _find_descriptions(folder: Folder) -> dict[Path, _DataYaml]:
     """The data.yaml files. Each applies to the folders below its own."""
     found = {}
@@ -99,9 +113,10 @@ def _entries(
             "for segmentation."
         )
     declared = folder.configured or (description and label_map_of(yaml, description.names))
-    by_list = grouped(matches, lambda match: declared or folder.label_map_for(match.labels.file))
+    given = LabelMap.in_order("--classes", filter(is_foreground, folder.given_names))
+    by_list = grouped(matches, lambda m: declared or folder.label_map_for(m.labels.file) or given)
     for label_map, own in by_list.items():
-        if not label_map:
+        if not label_map.names:
             raise ForesegError(
                 f"{folder.root}: has YOLO labels but no class names. Add its data.yaml, or a "
                 "classes.txt with one name a line from class 0."
@@ -111,6 +126,8 @@ def _entries(
             Rasteriser(folder.root, names.values(), folder.config.priority),
             digest(names),
         )
+        if label_map is given:
+            folder.findings.assumptions.append(f"The data names no classes, so 0 is {names[0]!r}.")
         for match in own:
             (split, _, name), file = folder.parse(match.image.file), match.labels.file
             read_shapes = partial(_read_shapes, file, names)
@@ -152,10 +169,13 @@ def _shape(line: str, names: dict[int, str], size: Size, where: str) -> Shape:
     if len(numbers) < 4 or len(numbers) % 2:
         raise ForesegError(
             f"{where}: has {len(numbers)} numbers after the class, which is not a polygon. The "
-            "file may be truncated, or hold predictions with their confidence."
+            "file may be truncated, or hold keypoints, or predictions with their confidence."
         )
     if not all(-0.5 <= number <= 1.5 for number in numbers):
-        raise ForesegError(f"{where}: coordinates must be fractions of the image's size, 0 to 1.")
+        raise ForesegError(
+            f"{where}: coordinates must be fractions of the image's size, 0 to 1. If these are "
+            "keypoints, export the labels for segmentation."
+        )
     points = np.reshape(numbers, (-1, 2)) * size[::-1]
     if len(points) == 2:
         (left, top), (width, height) = points[0] - points[1] / 2, points[1]
