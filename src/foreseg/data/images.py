@@ -9,7 +9,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -202,7 +201,9 @@ def decode_image(content: bytes, where: object, room: Room = nullcontext) -> Ras
                 valid = find_valid(tiff.values(), tiff.no_data)
     with open_image(content, where) as image, room(image.size):
         if _is_deep_png(content) and image.mode.startswith(("RGB", "LA")):  # Pillow would cut it
-            bands = np.moveaxis(imagecodecs.png_decode(content), 2, 0)
+            from imagecodecs import png_decode  # large, and needed for nothing else here
+
+            bands = np.moveaxis(png_decode(content), 2, 0)
             if (transpose := _exif_transpose(image)) is not None:
                 bands = np.array([Image.fromarray(band).transpose(transpose) for band in bands])
             return Raster(np.moveaxis(bands, 0, 2), where, usual_colours(len(bands)))

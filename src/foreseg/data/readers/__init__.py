@@ -1,4 +1,14 @@
-"""One reader for each format. It lists a folder's entries, or returns `None` for another format."""
+"""From a folder's files to a list of images with their labels.
+
+1. `folder` lists the files, reads foreseg.yaml and finds the class lists.
+2. A reader pairs images with labels: one of `formats`, or `mask_folders` for plain masks. That one
+   tells masks from images (`patterns`, `words`, `looks`), pairs them (`matching`), and settles
+   several masks for one image (`layers`, `series`) or none (`pairing`).
+3. `splits` divides the pairs.
+4. `leftovers` accounts for every other file.
+
+At each step, what is declared comes before a guess, and two readings are a question.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,20 +17,20 @@ from pathlib import Path
 from foreseg.data.disk import read_bytes
 from foreseg.data.images import verify_image
 from foreseg.data.listing import Entry, Listing
-from foreseg.data.readers import (
+from foreseg.data.readers import mask_folders
+from foreseg.data.readers.folder import Folder, gc_paused
+from foreseg.data.readers.formats import (
     ade20k,
     cityscapes,
     coco,
     cvat,
     label_studio,
     labelme,
-    mask_folders,
     nnunet,
     panoptic,
     voc,
     yolo,
 )
-from foreseg.data.readers.folder import Folder
 from foreseg.data.readers.leftovers import account_for_files, no_labels
 from foreseg.data.readers.looks import same_regions
 from foreseg.data.readers.splits import divide
@@ -48,6 +58,7 @@ _READERS: dict[str, Reader] = {
 _DOCUMENT_READERS = coco.read, panoptic.read, cvat.read, label_studio.read
 
 
+@gc_paused()
 def list_folder(folder: Folder) -> Listing:
     """The folder's entries. What was assumed and passed over goes to its findings."""
     readers = _readers_for(folder)

@@ -1,9 +1,11 @@
 """A data set's folder: its files, what each one's path implies, and which are accounted for."""
 
 import copy
+import gc
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import takewhile
@@ -261,6 +263,19 @@ def common_prefix(*paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(level[0] for level in levels)
 
 
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """A listing makes many objects that all stay, and searching them took 40% of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@gc_paused()
 def open_folder(path: Path, findings: Findings, given_names: Sequence[str] = ()) -> Folder:
     """Open a data set given as a folder, as a YAML config or as a file of annotations."""
     files = list(walk(path)) if existing(path).is_dir() else None

@@ -54,9 +54,8 @@ def pair_files(folder: Folder) -> Pairing:
     if "masks" not in roles.values():
         stems = {file.stem for file in files}
         for file in files:
-            if (match := MASK_SUFFIX.fullmatch(file.stem)) and (
-                match[1] in stems or not roles[file]
-            ):
+            match = MASK_SUFFIX.fullmatch(file.stem)
+            if match and (match[1] in stems or not roles[file]):
                 roles[file] = "masks"
     pairing = _pair(folder, roles)
     if not pairing.matches and any(roles.values()):  # the names misled

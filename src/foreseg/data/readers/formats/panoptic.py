@@ -13,9 +13,9 @@ from foreseg.data.documents import read_json, validated
 from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import RawMask, decode_mask, read_mask_file
 from foreseg.data.names import BACKGROUND_NAME, COLOUR, channels, class_key
-from foreseg.data.readers.coco import CocoFile, CocoRecord, class_names
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import AnnotatedImage, listed_entries
+from foreseg.data.readers.formats.coco import CocoFile, CocoRecord, class_names
+from foreseg.data.readers.formats.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError

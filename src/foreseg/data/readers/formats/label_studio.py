@@ -18,7 +18,7 @@ from foreseg.data.listing import Entry, Listing
 from foreseg.data.masks import check_same_size
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import AnnotatedImage, listed_entries
+from foreseg.data.readers.formats.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Region, Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError

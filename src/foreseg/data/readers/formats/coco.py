@@ -17,7 +17,7 @@ from foreseg.data.masks import check_same_size
 from foreseg.data.names import LabelMap
 from foreseg.data.readers import shapes
 from foreseg.data.readers.folder import Folder
-from foreseg.data.readers.listed import AnnotatedImage, listed_entries
+from foreseg.data.readers.formats.listed import AnnotatedImage, listed_entries
 from foreseg.data.readers.shapes import Shape
 from foreseg.data.resizing import Size
 from foreseg.errors import ForesegError

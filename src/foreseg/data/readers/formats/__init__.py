@@ -1,0 +1,1 @@
+"""The formats of tools and benchmarks. Each `read` lists a folder, if it has that format."""
