@@ -27,7 +27,12 @@ from foreseg.losses.pixel import cross_entropy, distillation, mean_factor
 from foreseg.losses.upsampling import best_class, upsampled_losses
 from foreseg.methods.base import Tensors
 from foreseg.methods.looping import NORMS, Stage, modules_of
-from foreseg.methods.parts.published import ComparedSettings, per_pixel, published_defaults
+from foreseg.methods.parts.published import (
+    ComparedSettings,
+    ScaledDistillation,
+    per_pixel,
+    published_defaults,
+)
 from foreseg.methods.student import Student
 from foreseg.networks.base import FrozenCopy
 from foreseg.networks.deeplab import DeepLab
@@ -72,7 +77,7 @@ def published(step: Step) -> Published:
     return Published(*rows[later]) if 0 <= later < len(rows) else Published()
 
 
-class AlifeSettings(ComparedSettings):
+class AlifeSettings(ComparedSettings, ScaledDistillation):
     """A weight that is not given is the one published for the setup and step, or else 1."""
 
     ali_weight: Annotated[NonNegativeFloat | None, Scope.LATER] = None
@@ -133,14 +138,15 @@ class Alife(Student):
     def later_losses(self, batch: Batch) -> Tensors:
         logits = self.outputs(batch).logits
         background = batch.labels == BACKGROUND
+        scale = self.settings.distillation_scale
         return upsampled_losses(
             _pixel_losses,
             logits,
             batch.labels,
             self.teacher(batch.images).logits,
             ce_factor=per_pixel(batch),
-            ali_factor=self.weights.ali_weight * mean_factor(background),
-            kd_factor=self.weights.kd_weight * mean_factor(~background),
+            ali_factor=scale * self.weights.ali_weight * mean_factor(background),
+            kd_factor=scale * self.weights.kd_weight * mean_factor(~background),
         )
 
     def end_step(self, batches: Batches) -> Tensors:

@@ -14,13 +14,18 @@ from foreseg.losses.pixel import cross_entropy, distillation
 from foreseg.losses.upsampling import upsampled_losses
 from foreseg.methods.base import Tensors
 from foreseg.methods.parts.new_rows import grow_rows
-from foreseg.methods.parts.published import ComparedSettings, per_pixel, published_defaults
+from foreseg.methods.parts.published import (
+    ComparedSettings,
+    ScaledDistillation,
+    per_pixel,
+    published_defaults,
+)
 from foreseg.methods.student import Student, ignore_exemplar_background
 from foreseg.networks.deeplab import DeepLab
 from foreseg.settings import Scope
 
 
-class IltSettings(ComparedSettings):
+class IltSettings(ComparedSettings, ScaledDistillation):
     kd_weight: Annotated[NonNegativeFloat, Scope.LATER] = 100.0
     feature_weight: Annotated[NonNegativeFloat, Scope.LATER] = 100.0
     """At 0, this is Learning without Forgetting."""
@@ -42,6 +47,7 @@ class Ilt(Student):
         return grow_rows(self.network.rows, self.step.classes, "random")
 
     def later_losses(self, batch: Batch) -> Tensors:
+        scale = self.settings.distillation_scale
         with self.step.hardware.autocast():
             stages = self.network.encode(batch.images)
             logits = self.network.read_out(stages).logits
@@ -52,10 +58,10 @@ class Ilt(Student):
             ignore_exemplar_background(batch.labels, batch, self.step),
             self.teacher.network.read_out(teacher_stages).logits,
             ce_factor=per_pixel(batch),
-            kd_factor=per_pixel(batch, self.settings.kd_weight),
+            kd_factor=per_pixel(batch, scale * self.settings.kd_weight),
         )
         drift = F.mse_loss(stages[-1].float(), teacher_stages[-1].float())
-        return losses | {"features": self.settings.feature_weight * drift}
+        return losses | {"features": scale * self.settings.feature_weight * drift}
 
 
 def _pixel_losses(

@@ -11,7 +11,12 @@ from foreseg.engine.step import Step
 from foreseg.losses.pixel import unbiased_cross_entropy, unbiased_distillation
 from foreseg.losses.upsampling import upsampled_losses
 from foreseg.methods.base import Tensors
-from foreseg.methods.parts.published import ComparedSettings, per_pixel, published_defaults
+from foreseg.methods.parts.published import (
+    ComparedSettings,
+    ScaledDistillation,
+    per_pixel,
+    published_defaults,
+)
 from foreseg.methods.student import (
     Student,
     class_mask,
@@ -22,7 +27,7 @@ from foreseg.methods.student import (
 from foreseg.settings import Scope
 
 
-class MibSettings(ComparedSettings):
+class MibSettings(ComparedSettings, ScaledDistillation):
     kd_weight: Annotated[NonNegativeFloat | None, Scope.LATER] = None
     """By default as published: 100 on VOC 15-1, and otherwise 10."""
 
@@ -55,8 +60,8 @@ class MibLoss(nn.Module):
     def __init__(self, settings: MibSettings, step: Step) -> None:
         super().__init__()
         published = 100 if step.setup == "voc 15-1" else 10
-        self.step = step
-        self.kd_weight = published if settings.kd_weight is None else settings.kd_weight
+        weight = published if settings.kd_weight is None else settings.kd_weight
+        self.step, self.kd_weight = step, settings.distillation_scale * weight
         self.register_buffer("exempt", exempt_classes(settings, step), persistent=False)
         self.register_buffer("unlabelled", ~class_mask(step.labelled, step), persistent=False)
         self.register_buffer("background", class_mask([BACKGROUND], step), persistent=False)

@@ -75,7 +75,9 @@ class Plop(Student):
 
     def later_losses(self, batch: Batch) -> Tensors:
         settings, size = self.settings, batch.labels.shape[1:]
-        logits, teacher_logits, differences, scale = PooledPass.run(self, batch)
+        logits, teacher_logits, differences, scale = PooledPass.run(
+            self, batch, settings.distillation_scale
+        )
         pseudo = upsampled_labels(confident_class, teacher_logits, size, max_nats=self.max_nats)
         labels, accepted = merge_pseudo_labels(batch.labels, pseudo)
         labels = ignore_exemplar_background(labels, batch, self.step)

@@ -69,7 +69,9 @@ class Rcil(Student):
             yield from (pair.kept for pair in self.network.pairs)
 
     def later_losses(self, batch: Batch) -> Tensors:
-        logits, teacher_logits, differences, scale = PooledPass.run(self, batch)
+        logits, teacher_logits, differences, scale = PooledPass.run(
+            self, batch, self.settings.distillation_scale
+        )
         spatial = self._weighted(map(rcil_spatial_distillation, differences))
         # The logits have no channel term, so there the classifier's input takes their weight.
         channels = self._weighted(map(rcil_channel_distillation, differences[:-1]))

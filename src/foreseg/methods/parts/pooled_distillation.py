@@ -3,18 +3,18 @@
 import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, NonNegativeFloat
+from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from foreseg.engine.batches import Batch
 from foreseg.losses.pooled import differences
-from foreseg.methods.parts.published import published_defaults
+from foreseg.methods.parts.published import ScaledDistillation, published_defaults
 from foreseg.methods.student import Student
 from foreseg.networks.pre_activations import pre_activation_maps
 from foreseg.settings import Scope
 
 
-class PooledSettings(BaseModel):
+class PooledSettings(ScaledDistillation):
     """A mixin and not a `Settings`, so that neither method inherits the other's weights."""
 
     feature_weight: Annotated[NonNegativeFloat, Scope.LATER] = 1e-2
@@ -38,13 +38,13 @@ class PooledPass(NamedTuple):
     differences: list[Tensor]
     """Student² − teacher² for the four stages, the classifier's input and the logits."""
     scale: float
-    """The loss's weight, sqrt(all classes / the step's classes)."""
+    """The loss's weight: `distillation_scale` times sqrt(all classes / the step's classes)."""
 
     @classmethod
-    def run(cls, method: Student, batch: Batch) -> Self:
+    def run(cls, method: Student, batch: Batch, distillation_scale: float) -> Self:
         step = method.step
         with step.hardware.autocast():
             maps = pre_activation_maps(method.network, batch.images)
         teacher_maps = pre_activation_maps(method.teacher.network, batch.images)
-        scale = math.sqrt(step.classes / len(step.labelled))
+        scale = distillation_scale * math.sqrt(step.classes / len(step.labelled))
         return cls(maps[-1], teacher_maps[-1], differences(maps, teacher_maps), scale)

@@ -6,6 +6,7 @@ published schedule too.
 
 from typing import Annotated, Any
 
+from pydantic import BaseModel, NonNegativeFloat
 from torch import Tensor
 
 from foreseg.engine.batches import Batch
@@ -19,6 +20,13 @@ class ComparedSettings(LoopSettings):
 
     def has_published_length(self, step: Step) -> bool:
         return self.published_length and not (step.is_first or self.iterations_per_class)
+
+
+class ScaledDistillation(BaseModel):
+    """A mixin and not a `Settings`, so that no method inherits another's tuning."""
+
+    distillation_scale: Annotated[NonNegativeFloat, Scope.LATER] = 1.0
+    """Multiplies the weight of every loss that ties the network to its teacher."""
 
 
 def published_defaults(preset: str) -> dict[str, Any]:

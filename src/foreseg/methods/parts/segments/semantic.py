@@ -25,7 +25,7 @@ from foreseg.runtime.hardware import Hardware
 def semantic_segments(
     samples: Sequence[Sample], count: int, hardware: Hardware
 ) -> dict[str, NDArray[np.uint8]]:
-    """Each sample's map of up to `count` segments, by its `pixels_digest`. The ranks share the work."""
+    """Each sample's map of up to `count` segments, by `pixels_digest`. Ranks share the work."""
     with torch.random.fork_rng(devices=[]):  # it is the default method's, and shares its cache
         network = FrozenCopy(FrozenViT(FrozenViTSettings(), 1, "pretrained"), hardware).network
     mine = distributed.shard(samples)
