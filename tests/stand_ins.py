@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 from tiny import tiny
 
+from foreseg.api import demo
 from foreseg.configuration import PRESETS
 from foreseg.data.mask_files import encode_mask
 from foreseg.methods.closed_form import ClosedForm
@@ -31,6 +32,10 @@ def shrink_defaults(monkeypatch):
     values = tiny("prelearn-stats", iterations=2, iterations_per_class=1, batch_size=2)
     for name, preset in PRESETS.items():
         monkeypatch.setitem(PRESETS, name, preset | values)
+    for name in "iterations", "iterations_per_class", "batch_size", "crop":
+        monkeypatch.setitem(demo.SETTINGS, name, values[name])
+    for split, count in ("train", 8), ("val", 4):
+        monkeypatch.setitem(demo.SCENES, split, count)
     monkeypatch.setattr(ClosedForm, "defaults", lambda *_: tiny("closed-form"))
     monkeypatch.setattr("foreseg.studies.protocol.TEST_CROP", 32)
 

@@ -12,6 +12,7 @@ import foreseg
 from foreseg import ForesegError
 from foreseg.data import open_split
 from foreseg.engine.metrics import count_pixels
+from foreseg.methods.closed_form import ClosedForm
 from foreseg.model.scoring import centre_crops
 
 
@@ -145,8 +146,9 @@ def test_the_paper_s_test_view_drops_the_ends_of_the_long_side():
     assert sample.read_mask()[0].tolist() == [2, 2, 3, 3, 4, 4, 5, 5]
 
 
-def test_the_demo_shows_forgetting_and_its_cure(tmp_path):
-    page = foreseg.demo(tmp_path, iterations=150, iterations_per_class=15)
+def test_the_demo_shows_forgetting_and_its_cure(tmp_path, monkeypatch):
+    monkeypatch.setattr(ClosedForm, "defaults", lambda *_: tiny("closed-form"))
+    page = foreseg.demo(tmp_path, iterations=150, crop=64, scored="last")
     runs = {
         r["method"]: r for r in json.loads((tmp_path / "study/results.json").read_text())["runs"]
     }
@@ -155,7 +157,18 @@ def test_the_demo_shows_forgetting_and_its_cure(tmp_path):
     assert runs["prelearn"]["new"] > runs["baseline"]["new"]
     html = page.read_text()
     assert f"{runs['prelearn']['new']:.1f}" in html
-    assert html.count('alt="prelearn"') == 6
+    assert html.count('alt="prelearn"') == html.count('alt="predicted"') == 6
+    last = foreseg.load(tmp_path / "second").description.lineage[-1]
+    assert (last.method, last.images, [*last.added]) == ("closed-form", 1, ["balloon"])
+
+
+def test_the_demo_goes_on_without_the_default_backbone(tmp_path, monkeypatch, capsys):
+    absent = tiny("closed-form", weights=str(tmp_path / "absent.safetensors"))
+    monkeypatch.setattr(ClosedForm, "defaults", lambda *_: absent)
+    monkeypatch.setattr("foreseg.api.demo.SCENES", {"train": 8, "val": 2})
+    page = foreseg.demo(tmp_path, iterations=2, iterations_per_class=1, crop=32, scored="last")
+    assert "The default method is left out" in capsys.readouterr().err
+    assert "could not be downloaded" in page.read_text()
 
 
 def test_a_model_of_one_class_has_a_report(scenes, tmp_path):

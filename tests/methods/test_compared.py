@@ -372,6 +372,18 @@ def test_the_short_presets_scale_every_recipe_by_one_rule(preset):
             assert all(published[k] == v for k, v in short.items() if k not in {*shared, "epochs"})
 
 
+@pytest.mark.parametrize("method", ["ilt", "mib", "plop", "sdr", "rcil", "alife"])
+def test_distillation_scale_multiplies_the_losses_that_use_the_teacher(later, method):
+    losses = []
+    for scale in 1, 3:
+        learner, batch, _ = later(method, distillation_scale=scale)
+        torch.manual_seed(0)
+        losses.append({name: loss.item() for name, loss in learner(batch).items()})
+    distilled = {"kd", "features", "pod", "space", "channels", "ali"}
+    expected = {name: loss * (3 if name in distilled else 1) for name, loss in losses[0].items()}
+    assert losses[1] == pytest.approx(expected, rel=1e-4)
+
+
 def test_mib_s_weight_follows_the_setup(later):
     learner = later("mib")[0]
     step = replace(learner.step, labelled=(4,), layout="voc")

@@ -13,6 +13,8 @@ from foreseg.data.augment import WHOLE
 from foreseg.losses.contrast import NO_SEGMENT
 from foreseg.methods import prelearn
 from foreseg.methods.parts.auxiliary import AuxiliaryClassifier
+from foreseg.methods.parts.segments import semantic
+from foreseg.networks.frozen_vit import FrozenViT, FrozenViTSettings
 from foreseg.runtime.tensor_files import under
 from foreseg.testing.tiny import some_scenes
 
@@ -56,10 +58,17 @@ def test_the_baseline_s_total_loss(later):
     assert_losses(learner, batch, baseline_losses(learner, batch, teacher, alpha=14 / 2)[0])
 
 
-def test_the_paper_s_total_loss(later):
+@pytest.mark.parametrize("other_images", [True, False])
+def test_the_paper_s_total_loss(later, other_images):
     """Eq. 5, with every pixel as an anchor, and with an earlier batch in the bank."""
     learner, batch, teacher = later(
-        "prelearn", alpha=3, kd_temperature=2, beta=0.4, tau=0.2, anchors=64
+        "prelearn",
+        alpha=3,
+        kd_temperature=2,
+        beta=0.4,
+        tau=0.2,
+        anchors=64,
+        other_images=other_images,
     )
     expected, labels = baseline_losses(learner, batch, teacher, alpha=3)
     affinity = torch.randint(-1, 5, (4, 8, 8))
@@ -83,10 +92,13 @@ def test_the_paper_s_total_loss(later):
         assert len(own) > 4
         current = torch.stack([*own.values(), *classes.values()])
         prototypes = torch.cat([current, current.detach()])
-        terms = [
-            -(embeddings[i][ids[i] == s] @ prototypes.T / 0.2).log_softmax(1)[:, positive]
-            for positive, (i, s) in enumerate(own)
-        ]
+        terms = []
+        for positive, (i, s) in enumerate(own):
+            foreign = [j != i for j, _ in own] + [False] * len(classes)
+            foreign += [True] * len(own) + [False] * len(classes)
+            logits = embeddings[i][ids[i] == s] @ prototypes.T / 0.2
+            logits = logits.masked_fill(torch.tensor(foreign) & (not other_images), -torch.inf)
+            terms.append(-logits.log_softmax(1)[:, positive])
         expected[kind] = 0.4 * torch.cat(terms).mean()
 
     auxiliary, pixels, ids = learner.auxiliary, cells(features).detach(), segments["affinity"]
@@ -134,6 +146,20 @@ def test_affinity_segments_are_chosen_before_each_epoch_but_a_model_s_first(late
     learner.begin_epoch(0, batches, range(4))
     assert (learner.selected != NO_SEGMENT).flatten(1).any(1).all()
     assert learner(batch)["affinity"] > 0
+
+
+def test_dinov2_s_segments_are_clusters_of_its_patches(later_step, monkeypatch):
+    halves = torch.eye(2)[:, [0, 0, 0, 1]].view(1, 2, 1, 4).expand(1, 2, 3, 4)
+    ids = semantic.cluster_patches(halves + 0.01 * torch.rand(1, 2, 3, 4), count=2)
+    assert (ids == ids[0, 0]).tolist() == [[True] * 6 + [False] * 2] * 6
+
+    def small(settings, classes, weights):
+        return FrozenViT(FrozenViTSettings(backbone="test_vit", patches=30), classes, "random")
+
+    monkeypatch.setattr(semantic, "FrozenViT", small)
+    learner, _, batch = later_step(segmenter="dinov2", visual_segments=3)
+    assert batch.maps["visual"].unique().tolist() == [0, 1, 2]
+    assert learner(batch)["visual"] > 0
 
 
 def test_new_classes_start_from_different_rows():

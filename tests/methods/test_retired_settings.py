@@ -37,7 +37,8 @@ def test_a_study_from_version_1_continues(method, scenes, tmp_path, monkeypatch)
     description = read(step / "model.json")
     first, later = (record["recipe"] for record in description["lineage"])
     # The digest of a first step's recipe names its folder, so even the order must be as it was.
-    assert [i for i in first.items() if i[0] not in ("data", "parent")] == [*v1["first"].items()]
+    newer = "data", "parent", "segmenter", "other_images"  # the last two came with a revision
+    assert [i for i in first.items() if i[0] not in newer] == [*v1["first"].items()]
 
     later |= v1["later"]
     (step / "model.json").write_text(json.dumps(description | {"settings": v1["settings"]}))
