@@ -26,7 +26,7 @@ def test_a_study_from_version_1_continues(method, scenes, tmp_path, monkeypatch)
     monkeypatch.setattr(find_method(method), "revision", 1)  # or it would rightly start again
     monkeypatch.setattr(find_method("prelearn"), "revision", 1)
     known = find_method(method).schema.model_fields
-    as_then = V1[method]["settings"] | {"warm_up": 0, "max_prior_shift": 0}
+    as_then = V1[method]["settings"] | {"warm_up": 0, "max_prior_shift": 0, "other_images": True}
 
     def study():
         settings = {"method": method} | {k: v for k, v in as_then.items() if k in known}
