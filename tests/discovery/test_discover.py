@@ -242,6 +242,12 @@ def test_one_name_may_be_given_twice(found, tmp_path):
     assert foreseg.load(tmp_path).classes[2:] == ["a"]
 
 
+def test_the_verdict_replaces_no_discovered_image(found, tmp_path):
+    options = {"from_clusters": "a=1", "json": found.images / "0.png", "overwrite": True}
+    with pytest.raises(foreseg.ForesegError, match="part of an input"):
+        foreseg.add(found.model, found.folder, tmp_path, **options)
+
+
 def test_a_discovery_serves_any_model_but_an_unrelated_one_with_other_classes(found, tmp_path):
     def add(model, name, colour):
         naming = {name: found.clusters(colour)}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from foreseg.configuration import explicit_values
@@ -19,7 +20,7 @@ from foreseg.data.scenario import (
 )
 from foreseg.data.unlabelled import find_label_like, open_unlabelled
 from foreseg.data.used_files import used_files
-from foreseg.discovery.folder import MAPS
+from foreseg.discovery.folder import MAPS, discovered_images
 from foreseg.discovery.naming import ClusterNames, open_clusters
 from foreseg.errors import ForesegError
 from foreseg.methods.base import Method
@@ -92,7 +93,8 @@ def add(
     explicit, parent = explicit_values(config, settings), opened(model, device)
     check_accepted(parent, allow_rejected)
     inputs = parent.folder, data, test, config, *explicit.values()  # a setting may name a file
-    outputs = Outputs(*inputs, referred=used_files(data, test), overwrite=overwrite)
+    learned_from = used_files(data) if from_clusters is None else discovered_images(data)
+    outputs = Outputs(*inputs, referred=chain(learned_from, used_files(test)), overwrite=overwrite)
     check_json(json, Path(out), outputs)
     device = device or str(parent.hardware.device)
     method = find_method(explicit.pop("method")) if "method" in explicit else _own_method(parent)

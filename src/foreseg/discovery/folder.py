@@ -1,7 +1,8 @@
 """The folder that `discover` writes. See docs/discovering.md for the format."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -104,6 +105,13 @@ class Discovery(BaseModel):
         outputs.write(folder / MAPS, tensor_file(tensors), durable=True)
         values = self.model_dump() | {"maps_checksum": checksum(tensors)}
         outputs.write(folder / LISTING, json.dumps(values, indent=2).encode(), durable=True)
+
+
+def discovered_images(folder: object) -> Iterator[Path]:
+    """The files that the discovery in `folder` was made from, if `folder` is a path."""
+    if isinstance(folder, str | os.PathLike):
+        discovery = Discovery.read(path := Path(folder))
+        yield from (path / discovery.images / found.name for found in discovery.read_maps(path))
 
 
 def step_digest(step: StepRecord) -> str:
