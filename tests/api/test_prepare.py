@@ -187,6 +187,7 @@ def test_degenerate_steps_stay_finite(rest, imported, tmp_path):
 @pytest.mark.parametrize("method", ["baseline", "mib"])
 def test_loop_methods_fine_tune_an_imported_model(method, imported, tmp_path):
     settings = {"method": method, "batch_size": 2, "iterations_per_class": 2}
+    settings |= {"warm_up": 0, "ample_share": 0}  # or some moves would round to nothing
     tuned = foreseg.add(imported, SUNS, tmp_path / "tuned", **settings)
     before, after = (foreseg.load(model).read_network().backbone for model in (imported, tuned))
     assert not any(map(torch.equal, before.parameters(), after.parameters()))

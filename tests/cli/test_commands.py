@@ -148,6 +148,7 @@ def test_the_paper_s_test_view_drops_the_ends_of_the_long_side():
 
 def test_the_demo_shows_forgetting_and_its_cure(tmp_path, monkeypatch):
     monkeypatch.setattr(ClosedForm, "defaults", lambda *_: tiny("closed-form"))
+    monkeypatch.setattr("foreseg.studies.protocol.TEST_CROP", 64)
     page = foreseg.demo(tmp_path, iterations=150, crop=64, scored="last")
     runs = {
         r["method"]: r for r in json.loads((tmp_path / "study/results.json").read_text())["runs"]

@@ -46,7 +46,7 @@ FULL = tiny("prelearn", iterations=30, memory=4, checkpoint_seconds=0) | {"class
 def job(scenes, first_model, tmp_path_factory):
     """Runs all the calls in one job, since starting one takes longer than they do."""
     folder, first = tmp_path_factory.mktemp("ranks"), first_model("prelearn")
-    write_scenes(folder / "odd", train=1, val=71)
+    write_scenes(folder / "odd", train=1, val=71, seed=1)
     calls = [
         ("add", [first, scenes, folder / "plain"], NO_CONTRAST),
         ("train", [scenes, folder / "first"], FULL),

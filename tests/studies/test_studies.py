@@ -112,10 +112,10 @@ def test_each_network_is_evaluated_once_and_lost_scores_are_recomputed(scenes, t
         return results, counting.call_count
 
     results, evaluations = benchmark("finetune,mib:memory=2")
-    assert evaluations == 3  # two first-step folders hold the same network
+    assert evaluations == 3 + 2  # the first steps are one network; later ones add their recall
     assert benchmark("finetune,mib:memory=2") == (results, 0)
     shutil.rmtree(tmp_path / "scores")
-    assert benchmark("finetune,mib:memory=2") == (results, 3)
+    assert benchmark("finetune,mib:memory=2") == (results, 5)
 
 
 def test_a_damaged_results_file_is_named_before_any_training(scenes, tmp_path):

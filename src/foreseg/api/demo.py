@@ -67,8 +67,8 @@ def demo(out: str | Path = "demo", *, device: str | None = None, **settings: Any
     """
     folder = Path(out)
     scenes, study = folder / "scenes", folder / "study"
-    added = _add_from_one_image(folder, device) if _has_default_backbone() else None
     distributed.on_rank_zero(lambda: write_scenes(scenes, **SCENES))
+    added = _add_from_one_image(folder, device) if _has_default_backbone() else None
     benchmark(scenes, study, method=list(METHODS), device=device, **SETTINGS | settings)
 
     def write() -> Path:

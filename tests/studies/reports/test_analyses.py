@@ -16,7 +16,6 @@ from foreseg.data import open_split
 from foreseg.data.resizing import resize_image
 from foreseg.methods.parts.segments.affinity import affinity_segments, cut, merge
 from foreseg.model.folder import Model
-from foreseg.runtime.tensor_files import under
 from foreseg.studies.reports import charts
 from foreseg.studies.reports.analysis import class_balanced, most_illustrative
 from foreseg.studies.reports.charts import line_chart
@@ -90,20 +89,19 @@ def test_merged_segments_nest_and_end_in_the_methods_own_selection():
     assert len(stages["4 direct"].unique()) == 4
 
 
-def test_segments_come_from_the_embedding_that_training_cuts(first_model, scenes, tmp_path):
+def test_segments_come_from_the_features_that_training_cuts(first_model, scenes, tmp_path):
     model = Model(first_model("prelearn"), "cpu")
     samples = open_split(scenes, "train").samples[:4]
     images = [resize_image(sample.read_image(), (32, 32)).copy() for sample in samples]
     split = split_of(model.classes[1:], [(image, np.ones((32, 32))) for image in images])
     method, batches = begun(tiny("prelearn"), split, tmp_path)
     method.network.load_state_dict(model.read("weights"))
-    method.projection.load_state_dict(under("projection.", model.read("state")))
     with patch("foreseg.methods.prelearn.affinity_segments", wraps=affinity_segments) as cutting:
         method.begin_epoch(1, batches, range(1))
-    embeddings, *settings = cutting.call_args.args
+    features, *settings = cutting.call_args.args
     segmenter = PrelearnSegmenter(model)
-    torch.testing.assert_close(torch.cat([segmenter.embed(i) for i in images]), embeddings)
-    selected = affinity_segments(segmenter.embed(images[0]), *settings)[0]
+    torch.testing.assert_close(torch.cat([segmenter.features(i) for i in images]), features)
+    selected = affinity_segments(segmenter.features(images[0]), *settings)[0]
     np.testing.assert_array_equal(segmenter(images[0])["selected"], selected)
 
 

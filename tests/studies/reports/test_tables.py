@@ -113,7 +113,7 @@ def test_each_method_gets_its_own_row_of_the_paper(entry, study_of, label, new):
 )
 def test_another_protocol_has_no_figure_of_the_paper(entry, study_of, changes):
     rows, texts = written(study_of(entry(**changes)))
-    assert list(rows[0].items())[-1] == ("seconds", "10")  # the paper's columns would follow
+    assert list(rows[0].items())[-1] == ("converged", "True")  # the paper's columns would follow
     assert not any("67.7" in text for text in texts.values())
 
 
@@ -236,6 +236,6 @@ def test_only_an_earlier_report_is_replaced(entry, study_of, tmp_path):
     study = study_of(entry())
     assert foreseg.report(study).read_bytes() == foreseg.report(study).read_bytes()
     (tmp_path / "paper.tex").write_text("mine")
-    with pytest.raises(ForesegError, match=r"paper\.tex is in the way"):
+    with pytest.raises(ForesegError, match=r"paper\.tex exists, and foreseg did not write it"):
         foreseg.report(study, tmp_path / "paper.html")
     assert (tmp_path / "paper.tex").read_text() == "mine"
