@@ -9,6 +9,7 @@ from data.making import (
     assert_reads,
     masks_of,
     names_in,
+    notes,
     photo,
     plain,
     refusal,
@@ -41,6 +42,12 @@ def test_cvat_masks_polygons_and_boxes(tmp_path):
     cvat(tmp_path, CVAT_MASK + polygon + box)
     for data in tmp_path, tmp_path / "annotations.xml":
         assert_reads(data, PETS, STROKE + scene(0, 2, IGNORE, dtype=int))
+
+
+def test_cvat_as_datumaro_writes_it(tmp_path):
+    """Its masks have the whole image as their box."""
+    runs = 'rle="520, 3, 62, 2, 2485" left="0" top="0" width="64" height="48" z_order="0"'
+    assert_reads(cvat(tmp_path, f'<mask label="cat" occluded="0" {runs}></mask>'), PETS, STROKE)
 
 
 def test_cvat_s_higher_layer_lies_on_top(tmp_path):
@@ -196,6 +203,12 @@ def test_a_text_that_is_named_after_an_image_need_not_be_yolo_s(tmp_path, text):
     assert_reads(write(tmp_path, files), ["cat"], scene(1), names=["cat"])
 
 
+def test_a_split_that_yolo_s_file_names_in_vain_is_reported(tmp_path):
+    yaml = "names: [cat]\ntrain: images\nval: elsewhere"
+    write(tmp_path, {"images/a.jpg": photo(), "labels/a.txt": line(0, 0), "data.yaml": yaml})
+    assert "has val in elsewhere, which is not here" in notes(tmp_path)
+
+
 def test_yolo_without_a_list_counts_the_given_names_from_0(tmp_path):
     write(tmp_path, {"images/a.jpg": photo(), "labels/a.txt": line(1, 0)})
     assert_reads(tmp_path, PETS, scene(2), names=PETS)
@@ -228,6 +241,7 @@ def test_the_cityscapes_layout_with_a_list_of_its_own(tmp_path):
     [
         ({"via.json": {"a": {"regions": [{"shape_attributes": {}}]}}}, "via.json is from the VGG"),
         ({"train.csv": "ImageId,EncodedPixels\na.jpg,1 2"}, "train.csv holds run lengths"),
+        ({"runs.csv": "img,rle_mask\na.jpg,1 2"}, "runs.csv holds run lengths"),
         ({"task-1-annotation-1-by-1-tag-cat-0.png": scene(255)}, "Export the project as JSON"),
         ({"v.xml": '<annotations><track id="0"/></annotations>'}, "CVAT for images"),
         ({"a.nii.gz": ""}, "a.nii.gz is a volume"),

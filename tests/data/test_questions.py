@@ -6,6 +6,7 @@ from data.making import (
     CLASSES,
     answers,
     assert_reads,
+    indexed,
     masks_of,
     names_in,
     notes,
@@ -162,7 +163,9 @@ def test_a_few_empty_masks_are_background_and_named(tmp_path):
     assert "1 of 3 masks are empty, and count as all background: 1." in notes(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["foreseg.yml", "Foreseg.YAML", "foreseg.yaml.txt"])
+@pytest.mark.parametrize(
+    "name", ["foreseg.yml", "Foreseg.YAML", "foreseg.yaml.txt", ".foreseg.yaml"]
+)
 def test_the_config_is_read_however_its_name_ends(tmp_path, name):
     write(plain(tmp_path, scene(1, 2)), {name: "merge: {pet: [cat, dog]}"})
     assert drawn(tmp_path) == "pet pet"
@@ -215,6 +218,15 @@ def test_given_names_that_do_not_apply_are_not_dropped_in_silence(tmp_path):
 )
 def test_ids_and_colours_in_a_list_are_no_part_of_the_names(tmp_path, listed, expected):
     assert drawn(plain(tmp_path, scene(1, 2), classes=listed)) == expected
+
+
+def test_a_png_with_an_inverting_lookup_table_gives_its_stored_values(tmp_path):
+    mask = indexed(FIRST, [(255 - value,) * 3 for value in range(256)])
+    assert drawn(plain(tmp_path, mask, classes="background\ncat")) == "cat background"
+
+
+def test_a_pattern_without_quotes_is_told_to_have_them(tmp_path):
+    assert "in quotes" in refusal(plain(tmp_path, scene(1), yaml="masks: {split}/{id}.png"))
 
 
 def test_nan_in_a_mask_is_ignored(tmp_path):

@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
 
 from foreseg.data.disk import read_lines
@@ -33,12 +32,13 @@ _HEADINGS = {
     "blue": "b|blue",
     "colour": r"((hex|rgb)[ _]?)?colou?r([ _]?(hex|rgb|code))?|hex|rgb",
 }
-_ID, _NAME, _GAP = r"(?P<id>-?\d{1,9})", r"(?P<name>.{1,999}?)", r"(?:\s*[:,;=]\s*|[.)]?\s+)"
+_ID, _NAME, _GAP = r"(?P<id>-?\d{1,9})", r"(?P<name>.+?)", r"(?:\s*[:,;=]\s*|[.)]?\s+)"
 _RGB = r"(?P<colour>#[0-9a-fA-F]{6}|[(\[]?\d{1,3}[,\s]+\d{1,3}[,\s]+\d{1,3}[)\]]?)"
 _CVAT = re.compile(rf"{_NAME}:\s*(?:{_RGB}\s*(?::.*)?|::)")
 _COLOUR_FIRST = re.compile(_RGB + _GAP + _NAME)
 _NUMBERED = re.compile(_ID + _GAP + _NAME)
 _ID_LAST = re.compile(_NAME + _GAP + _ID)
+_LONGEST_LINE = 1000
 _LINE_FORMS = (
     _CVAT,
     re.compile(_ID + _GAP + _RGB + _GAP + _NAME),
@@ -85,14 +85,8 @@ def _read_list(path: Path, lines: NumberedLines) -> LabelMap:
     texts = [text for _, text in lines]
     if len(texts) > 1 and _is_heading(path, *texts[:2]):
         del texts[0]
-    for form in _LINE_FORMS if texts else ():
-        rows = [match.groupdict() for match in takewhile(bool, map(form.fullmatch, texts)) if match]
-        # "zone 1" and "zone 2" are names, unless the background has a number too.
-        has_background = any(is_background(row["name"]) for row in rows)
-        is_spelt_out = all(re.search("[:,;=\t]", text) for text in texts)
-        if len(rows) == len(texts) and (form is not _ID_LAST or has_background or is_spelt_out):
-            is_in_order = form in (_CVAT, _COLOUR_FIRST) or is_background(rows[0]["name"])
-            return LabelMap.of(path, _codes(path, rows, is_in_order))
+    if codes := _read_forms(path, texts):
+        return LabelMap.of(path, codes)
     if any(text.endswith("::") or _CVAT.fullmatch(text) for text in texts):
         number, text = next(line for line in lines if not _CVAT.fullmatch(line[1]))
         raise ForesegError(f"{path}, line {number}: {text!r} is not `name:red,green,blue::`.")
@@ -108,10 +102,24 @@ def _read_list(path: Path, lines: NumberedLines) -> LabelMap:
 def _is_heading(path: Path, first: str, second: str) -> bool:
     """Outside a CSV file, a first line such as `label` may well be a class."""
     may_be_class = path.suffix.lower() != ".csv" and class_key(first) in ("label", "name")
-    is_start = is_background(second) or _NUMBERED.fullmatch(second)
+    is_start = is_background(second) or _NUMBERED.fullmatch(second[:_LONGEST_LINE])
     return bool(
         re.fullmatch(_HEADINGS["name"], class_key(first)) and (is_start or not may_be_class)
     )
+
+
+def _read_forms(path: Path, texts: list[str]) -> list[tuple[int, str]]:
+    """The ids and colours in lines that all have the same of `_LINE_FORMS`."""
+    for form in _LINE_FORMS if 0 < max(map(len, texts), default=0) <= _LONGEST_LINE else ():
+        if not all(map(form.fullmatch, texts)):
+            continue
+        rows = [match.groupdict() for match in map(form.fullmatch, texts) if match]
+        # "zone 1" and "zone 2" are names, unless the background has a number too.
+        has_background = any(is_background(row["name"]) for row in rows)
+        if form is not _ID_LAST or has_background or all(re.search("[:,;=\t]", t) for t in texts):
+            is_in_order = form in (_CVAT, _COLOUR_FIRST) or is_background(rows[0]["name"])
+            return list(_codes(path, rows, is_in_order))
+    return []
 
 
 def _codes(path: Path, rows: list[dict[str, str]], is_in_order: bool) -> Iterator[tuple[int, str]]:

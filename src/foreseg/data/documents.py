@@ -1,6 +1,7 @@
 """JSON and YAML files, validated against a reader's Pydantic schema."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ from foreseg.errors import ForesegError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
+_BARE_PATTERN = re.compile(r"""^(images|masks): [^"'\n]*[{*]""", re.MULTILINE)
+
 
 class _TextLoader(yaml.BaseLoader):
     """Keeps scalars as text, so that a class may be called `no` or `007`, and keys unique."""
@@ -28,11 +31,13 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path) -> Any:
+    text = read_text(path, MAX_TABLE_BYTES)
     try:
-        return yaml.load(read_text(path, MAX_TABLE_BYTES), _TextLoader) or {}
+        return yaml.load(text, _TextLoader) or {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ForesegError(f"{path}{line}: is not valid YAML: {error.problem}.") from error
+        advice = ' Put patterns in quotes, as in "{id}.png".' if _BARE_PATTERN.search(text) else ""
+        raise ForesegError(f"{path}{line}: is not valid YAML: {error.problem}.{advice}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise ForesegError(f"{path}: is not valid YAML: {error}.") from error
 

@@ -74,6 +74,9 @@ def _palette_holds_ids(masks: list[MaskStats], names: dict[int, str]) -> bool:
     """Whether these were grey masks until a PNG optimiser moved their ids into a palette."""
     colours = {code for mask in masks for code in mask.colours}
     levels = {code & 255 for code in colours}
+    pairs = (pair for mask in masks for pair in zip(mask.values, mask.colours, strict=True))
+    if all(value + (code & 255) == 255 for value, code in pairs):
+        return False  # ImageJ's inverting lookup table, which only changes how a mask is shown
     if levels <= {0, 255} and sum(map(is_foreground, names.values())) > 1:
         return False  # white is just the colour that was chosen for a class
     return (

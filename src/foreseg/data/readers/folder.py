@@ -25,7 +25,7 @@ from foreseg.data.readers.words import Folders, split_folders, tags
 from foreseg.errors import ForesegError
 from foreseg.runtime.grouping import grouped
 
-_CONFIG_NAME = re.compile(r"foreseg(\.ya?ml)+(\.txt)?", re.IGNORECASE)
+_CONFIG_NAME = re.compile(r"\.?foreseg(\.ya?ml)+(\.txt)?", re.IGNORECASE)
 
 
 class PathParts(NamedTuple):
@@ -314,7 +314,9 @@ def declared_in(images: Path) -> Declared:
 
 def _find_config(root: Path, files: list[Path]) -> Path:
     """The folder's config however its ending is spelt, or `root` if it has none."""
-    found = [file for file in files if _CONFIG_NAME.fullmatch(file.name)]
+    found = [
+        file for file in [*files, *root.glob(".foreseg.*")] if _CONFIG_NAME.fullmatch(file.name)
+    ]
     own = [file for file in found if file.parent == root]
     if root / CONFIG_FILE in own:
         return root / CONFIG_FILE

@@ -32,11 +32,14 @@ _ADVICE_BY_NAME = {
     r"\.npy$": "is an array, which is read only as a mask. Save the images as PNG or TIFF.",
 }
 _ADVICE_BY_CONTENT = {
-    b'"shape_attributes"': "is from the VGG Image Annotator (VIA). Export the annotations as COCO.",
-    b"EncodedPixels": f"holds run lengths, whose order the file does not state. {_AS_MASKS}",
+    b"shape_attributes": "is from the VGG Image Annotator (VIA). Export the annotations as COCO.",
+    **dict.fromkeys(
+        (b"EncodedPixels", b",rle"),
+        f"holds run lengths, whose order the file does not state. {_AS_MASKS}",
+    ),
     b'"classTitle"': "is from Supervisely. Export the project as COCO or as masks.",
     b'"dm_format_version"': 'is from Datumaro. Export it as COCO or as "CVAT for images".',
-    b'"annotation_id"': "is Label Studio's JSON-MIN. Export the project as JSON.",
+    b'"annotation_id"': "is Label Studio's JSON-MIN or CSV. Export the project as JSON.",
     b"<track ": 'is in "CVAT for video". Export it as "CVAT for images".',
     b"<bndbox>": "holds boxes, not outlines. Export the labels as masks or as COCO.",
 }

@@ -149,6 +149,11 @@ def _declared_splits(folder: Folder, yaml: Path, description: _DataYaml) -> dict
         return next(filter(os.path.exists, paths), None)
 
     declared = {s: list(filter(None, map(find, getattr(description, s)))) for s in SPLITS}
+    for split in "train", "val":
+        if getattr(description, split) and not declared[split]:
+            folder.findings.warnings.append(
+                f"{yaml} has {split} in {some(getattr(description, split))}, which is not here."
+            )
     return {split: paths for split, paths in declared.items() if paths}
 
 
