@@ -32,7 +32,9 @@ def test_a_run_of_version_0_1_continues_under_a_later_revision(tmp_path, capsys)
     (folder := tmp_path / "m.unfinished").mkdir()
     (folder / "recipe.json").write_text(json.dumps(RECIPE))
     (folder / "checkpoint-main.safetensors").write_text("hours")
-    now = RECIPE | {"revision": 2, "tau": 1, "weights_digest": "0"}
+    now = RECIPE | {"revision": 2, "tau": 0.5, "weights_digest": "0"}  # a preset's, not the default
+    with pytest.raises(ForesegError, match="method was"):
+        running(tmp_path / "m", now | {"method": "other"}, overwrite=False).__enter__()
     with running(tmp_path / "m", now, overwrite=False, defaults={"tau": 1}) as run:
         assert run.checkpoint("main").read_text() == "hours"
     assert "older revision" in capsys.readouterr().err

@@ -67,11 +67,9 @@ def report(
     hardware = Hardware.choose(device)  # refuse a bad device before any work
     records = (folder / name for folder in paths for name in (STUDY, RESULTS))
     outputs = Outputs(data, *records, referred=used_files(data), overwrite=overwrite)
+    study = None if of_model else read_study(paths, data, with_images=images > 0)
     path = distributed.on_rank_zero(lambda: _page_path(sources, out, of_model, outputs))
-    if of_model:
-        source = read_model(opened(given[0], device), data)
-    else:
-        source = read_study(paths, data, with_images=images > 0)
+    source = study or read_model(opened(given[0], device), data)
     page = partial(ReportPage, source, setup, images, device)
     with hardware.in_use():
         distributed.on_rank_zero(lambda: _write(page(), path, outputs))

@@ -190,8 +190,9 @@ def _record(folder: Path, recipe: Recipe, overwrite: bool, defaults: Recipe | No
     """Write the recipe. A different run is dropped, if it has saved nothing or on `overwrite`."""
     before, checkpoints = _recorded(folder) or recipe, list(folder.glob("checkpoint-*"))
     is_older = "revision" in recipe.keys() - before.keys()  # as a run of version 0.1.0 may be
-    implied = {**(defaults or {}), **({"revision": recipe["revision"]} if is_older else {})}
-    if changes := differences(before, recipe, implied):
+    if is_older:  # it could not choose the entries that it lacks
+        before = {**recipe, **before}
+    if changes := differences(before, recipe, defaults):
         if checkpoints and not overwrite:
             raise OutputConflictError(
                 folder,
