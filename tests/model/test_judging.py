@@ -120,12 +120,12 @@ def test_enough_labelled_images_overrule_what_the_model_remembers(count, trained
 @pytest.mark.parametrize(
     ("entries", "drop"),
     [
-        ([(3, 3, CAT), (1, 1, COW)], 0),  # one segment goes
-        ([(3, 3, CAT), (2, 2, COW)], 25),  # of the two that go, one counts
-        ([(1, 1, COW), (1, 1, 0)], 100),  # the class's only segment goes
+        ([(3, 3, CAT), (1, 1, COW)], 25),
+        ([(3, 3, CAT), (2, 2, COW)], 40),
+        ([(1, 1, COW), (1, 1, 0)], 100),
     ],
 )
-def test_no_remembered_drop_rests_on_one_segment(entries, drop):
+def test_the_remembered_drop_is_the_area_of_the_entries_that_go(entries, drop):
     """Each entry is an area, its segments, and the class that it is given. 0 was background."""
     areas, segments, given = torch.tensor(entries).T
     labels, cpu = (given > 0).long(), torch.device("cpu")

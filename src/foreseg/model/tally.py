@@ -106,7 +106,7 @@ class Tally:
         self.confusion += after
         self.label_areas += after.sum(1) / truth.size
         self.images += after.any(1)
-        self.scoring_images[scored] += after.any(1)[scored]
+        self.scoring_images[scored] += after[scored].any(1)
 
     def _follow_objects(
         self, truth: Mask, before: Mask, after: Mask, labelled: Collection[int]

@@ -24,15 +24,13 @@ from foreseg.runtime.hardware import Hardware
 
 _ALIKE = 0.3
 """A new class resembles an old one if it scores this on the old one's pixels. Their own score 1."""
-_NOTHING = 1e-3
-"""An area of fewer patches is left over from rounding."""
 
 
 class Remembered(NamedTuple):
     """What a step does to the segments that the model keeps of its earlier images."""
 
     drops: Mapping[int, float] = {}
-    """The points of IoU that each old class loses on them, whichever one is left out."""
+    """The points of IoU that each old class loses on them."""
     distinct: Collection[tuple[int, int]] = ()
     """The pairs of an old and a new class that the classifier tells apart on them."""
 
@@ -68,18 +66,13 @@ class StepChecks:
         areas = book.labelled.sum(0)
 
         def ious(votes: Tensor) -> Tensor:
-            """(entries, classes), each without one of the entry's segments."""
             found = F.one_hot(ids[(points @ votes.sum((2, 3)).cpu()).argmax(1)], len(areas))
-            counts = torch.stack([found * book.labelled, book.labelled + found * wrong])
-            right, union = counts.sum(1, keepdim=True) - counts / book.segments[:, None]
-            return 100 * right / union
+            return 100 * (found * book.labelled).sum(0) / (areas + (found * wrong).sum(0))
 
-        losses = ious(self.old_votes) - ious(self.new_votes)
-        is_left = areas - book.labelled / book.segments[:, None] > _NOTHING
-        drops = losses.where(is_left, 100).amin(0).tolist()
+        drops = (ious(self.old_votes) - ious(self.new_votes)).tolist()
         scores = torch.einsum("cfw,fkw->ck", targets, self.new_votes.flatten(2).cpu())
         scores /= targets[:, -1].sum(1, keepdim=True) / CELLS**2
-        shown = [c for c in range(1, len(areas)) if areas[c] > _NOTHING]
+        shown = [c for c in range(1, len(areas)) if areas[c] > 1e-3]
         distinct = {(c, k) for c in shown for k in self.added if scores[c, k] < _ALIKE}
         return Remembered({c: drops[c] for c in shown}, distinct)
 
