@@ -248,7 +248,7 @@ def _hold_out_val(
     held = tuple(sample for sample in held if sample.present <= train_classes)
     if len(samples) <= _TOO_FEW_TO_SPLIT or not held:
         findings.assumptions.append(
-            f"There is no val split, and none of {counted(len(samples), 'image')} is held out."
+            f"There is no val split, and no image is held out of the {len(samples):,}."
         )
         return samples, samples
     findings.assumptions.append(
