@@ -247,9 +247,7 @@ def _hold_out_val(
     train_classes = frozenset().union(*(sample.present for sample in kept))
     held = tuple(sample for sample in held if sample.present <= train_classes)
     if len(samples) <= _TOO_FEW_TO_SPLIT or not held:
-        findings.assumptions.append(
-            f"There is no val split, and no image is held out of the {len(samples):,}."
-        )
+        findings.assumptions.append("There is no val split, and no image can be held out.")
         return samples, samples
     findings.assumptions.append(
         f"There is no val split, so {len(held):,} of {len(samples):,} images are held out for "

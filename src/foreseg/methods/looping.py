@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from foreseg.engine import exemplars
@@ -139,7 +140,12 @@ class LoopMethod(Method):
         return network
 
     def new_biases(self, network: Any) -> Tensor:
-        """A view of the biases of the classes that this step adds to `network`."""
+        """A view of the biases of the classes that this step adds to `network`.
+
+        Override it for a network without a `classifier`, which otherwise gets no prior shift.
+        """
+        if not isinstance(network, IncrementalNetwork):
+            return torch.empty(0)
         return network.classifier.bias.data[self.step.old_classes :]
 
     @property
