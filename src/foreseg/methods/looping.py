@@ -146,6 +146,7 @@ class LoopMethod(Method):
         """
         if not isinstance(network, IncrementalNetwork):
             return torch.empty(0)
+        assert network.classifier.bias is not None
         return network.classifier.bias.data[self.step.old_classes :]
 
     @property
