@@ -112,7 +112,7 @@ class Spread:
 
 
 def percent(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.1f}"
+    return "n/a" if value is None else f"{value:z.1f}"
 
 
 def iou_per_class(confusion: Confusion) -> list[float | None]:
