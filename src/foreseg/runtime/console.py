@@ -5,6 +5,7 @@ Under `torchrun`, ranks other than 0 print only errors.
 
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -76,6 +77,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str 
     )
     for row in rows:
         table.add_row(*map(printable, row))
+    unbounded = _stdout.options.update_width(sys.maxsize)
+    if _stdout.measure(table, options=unbounded).minimum > _stdout.width:
+        table.padding = 0  # or words would be broken
     if title:
         _stdout.print(printable(title), soft_wrap=True)
     _stdout.print(table)
