@@ -76,7 +76,7 @@ def test_the_only_image_of_a_class_is_not_held_out(tmp_path):
 def test_a_tiny_set_trains_and_scores_on_everything_and_says_so(tmp_path, count):
     plain(tmp_path, *[IDS] * count)
     assert len(names_in(tmp_path, "train")) == len(names_in(tmp_path, "val")) == count
-    assert f"none of {count} image" in notes(tmp_path)
+    assert "no image can be held out" in notes(tmp_path)
 
 
 def test_a_lone_val_split_is_unsplit_data_unless_it_is_all_for_scoring(tmp_path):
