@@ -19,6 +19,9 @@ REFERENCE = Path(__file__).with_name("reference.json")
 VARIANTS = {
     "ssul": {"memory": 3},
     "alife": {"memory": 4},
+    # A student that equals its teacher gets a pooled gradient whose direction is rounding noise.
+    "plop": {"freeze_norm": False},
+    "rcil": {"freeze_norm": False},
     # prelearn records the contrast, whose ties would reach these predictions through the features.
     "prelearn-stats": {"visual": False, "affinity": False},
     "prelearn without contrast": {"visual": False, "affinity": False, "init": "mib"},
