@@ -51,6 +51,11 @@ class Settings(BaseModel):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
 
     @classmethod
+    def field_defaults(cls) -> dict[str, Any]:
+        """Each setting's default, before any preset, as a JSON value."""
+        return cls.model_construct().model_dump(mode="json")
+
+    @classmethod
     def names_in(cls, scope: Scope) -> set[str]:
         return {name for name, field in cls.model_fields.items() if scope in field.metadata}
 

@@ -145,7 +145,7 @@ class StepTrainer:
         """
         hardware, target = Hardware.choose(device, self.settings.precision), out.resolve()
         source = self.parent.folder if self.parent else None
-        defaults = self.method.schema.model_construct().model_dump(mode="json")
+        defaults = self.method.schema.field_defaults()
         done = partial(is_done, target, self.recipe, source, overwrite, defaults)
         if distributed.on_rank_zero(done):
             log.info(f"{out} is already trained, from the same data and settings.")

@@ -62,7 +62,7 @@ class Study:
         finished = {result["method"] for result in read_results(self.folder)}
         for spec in specs:
             now = spec.recorded_settings
-            defaults = spec.method.schema.model_construct().model_dump(mode="json")
+            defaults = spec.method.schema.field_defaults()
             if spec.label not in finished:  # settings can be corrected until they have a result
                 record["methods"][spec.label] = now
             pairs[spec.label] = record["methods"].setdefault(spec.label, now), now, defaults

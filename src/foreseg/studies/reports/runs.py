@@ -43,7 +43,7 @@ class ReportedRun:
     def default_settings(self) -> dict[str, Any]:
         """They stand in for the settings that are newer than a run."""
         method = METHODS.get(self.method_name)
-        return method.schema.model_construct().model_dump(mode="json") if method else {}
+        return method.schema.field_defaults() if method else {}
 
     @cached_property
     def class_groups(self) -> list[list[str]]:
